@@ -1,0 +1,3 @@
+module github.com/idempotency/idempotency
+
+go 1.25
