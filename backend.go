@@ -1,0 +1,144 @@
+package idempotency
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/backoff"
+)
+
+// A backend gives the three kinds of store one shape: claim, wait, hold, finish.
+// It is not an interface, as that would move every delivery to the heap.
+type backend struct {
+	memory *InMemoryStore // the store; beside a plain one, a private table of claims
+	plain  Store
+	shared *sharedStore
+
+	recordWithin time.Duration
+}
+
+func newBackend(store Store, lease, wait time.Duration) backend {
+	switch s := store.(type) {
+	case *InMemoryStore: // and not a type that embeds one, whose methods must be called
+		s.limits()
+		return backend{memory: s}
+	case Claimer:
+		return backend{shared: newSharedStore(s, lease, wait)}
+	}
+	return backend{memory: &InMemoryStore{MaxIDs: 100_000}, plain: store, recordWithin: lease}
+}
+
+// claim asks the store about ds: one message, or on a shared store any number.
+// Those that get no answer stay unknown, and the error says why.
+func (b *backend) claim(ctx context.Context, ds []delivery) error {
+	if b.shared != nil {
+		return b.shared.claim(ctx, ds)
+	}
+	b.memory.claim(&ds[0])
+	if b.plain != nil && ds[0].state == acquired {
+		return b.askPlain(ctx, &ds[0])
+	}
+	return nil
+}
+
+func (b *backend) askPlain(ctx context.Context, d *delivery) error {
+	d.state = unknown
+	defer func() {
+		if d.state != acquired {
+			b.memory.finish(d, false)
+		}
+	}()
+	seen, err := b.plain.Seen(ctx, d.id)
+	switch {
+	case err != nil:
+		return err
+	case seen:
+		d.state = done
+	default:
+		d.state = acquired
+	}
+	return nil
+}
+
+// wait blocks until it is worth asking about ds[0] again, and reports whether it is.
+func (b *backend) wait(ctx context.Context, ds []delivery, timer *backoff.Timer, limit time.Duration) bool {
+	if b.shared != nil {
+		return b.shared.wait(ctx, ds, timer, limit)
+	}
+	d := &ds[0]
+	if d.state != running {
+		return false
+	}
+	changed := b.memory.ids.Load().changed(d.id)
+	return changed == nil || timer.Await(ctx, changed, limit)
+}
+
+// hold keeps the claims in ds until finish, and returns the handler's context.
+func (b *backend) hold(ctx context.Context, ds []delivery) (context.Context, *lease) {
+	if b.shared != nil {
+		return b.shared.hold(ctx, ds)
+	}
+	return ctx, nil
+}
+
+// finish ends the claims in ds: those that ran are recorded, the rest released.
+// It reports false if it had to mark any as Unrecorded.
+func (b *backend) finish(ctx context.Context, ds []delivery, l *lease) bool {
+	switch {
+	case b.shared != nil:
+		return b.shared.finish(ctx, ds, l)
+	case b.plain != nil:
+		return b.finishPlain(ctx, ds)
+	}
+	for i := range ds {
+		if d := &ds[i]; d.state == acquired {
+			b.memory.finish(d, d.outcome == Ran)
+		}
+	}
+	return true
+}
+
+// abandon gives back the claims in ds, which were never held.
+func (b *backend) abandon(ctx context.Context, ds []delivery) {
+	if b.shared != nil {
+		b.shared.abandon(ctx, ds)
+	} else {
+		b.finish(ctx, ds, nil)
+	}
+}
+
+func (b *backend) finishPlain(ctx context.Context, ds []delivery) bool {
+	defer func() {
+		for i := range ds {
+			if d := &ds[i]; d.state == acquired {
+				if d.outcome == Ran {
+					d.charge = -d.tally
+				}
+				b.memory.finish(d, false)
+			}
+		}
+	}()
+	ok := true
+	for i := range ds {
+		if d := &ds[i]; d.state == acquired && d.outcome == Ran {
+			ctx, cancel := detach(ctx, b.recordWithin)
+			err := b.plain.Remember(ctx, d.id)
+			cancel()
+			if err != nil {
+				d.unrecorded(err)
+				ok = false
+			}
+		}
+	}
+	return ok
+}
+
+func (d *delivery) unrecorded(cause error) {
+	d.outcome, d.err = Unrecorded, fmt.Errorf("%w: recording a success: %w", ErrUnavailable, cause)
+}
+
+// detach returns a context with the values of ctx that outlives it, up to a limit.
+func detach(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), limit)
+}

@@ -1,0 +1,333 @@
+// Package idempotency runs a queue consumer's handler once for each message,
+// however often the message is delivered.
+//
+//	app.Handle(urn, idempotency.Wrap(store, handler))
+//
+// It keeps two rules:
+//
+//  1. A delivery returns nil only if the message's handler has succeeded, now
+//     or before, or one of your own hooks accepted it. In doubt a message runs
+//     twice; it is never lost.
+//  2. The runtime's attempts are not spent on this package's troubles. A running
+//     copy, a crashed owner and a short store outage are waited out.
+//
+// [Wrap] is all that most consumers need. [Guard] adds other keys, hooks, a
+// limit on attempts, and batches. [InMemoryStore] serves one process; packages
+// redisstore and sqlstore serve many. A process that dies between the handler's
+// effect and its record leaves the message to run again; sqlstore.WrapTx closes
+// that gap for writes to a SQL database.
+package idempotency
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"reflect"
+	"runtime/debug"
+
+	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/handoff"
+	"github.com/idempotency/idempotency/internal/short"
+)
+
+// Redelivering the message later cures these errors. Test with [errors.Is].
+var (
+	// ErrInFlight means that a copy was still running when the wait ended.
+	ErrInFlight = errors.New("idempotency: another copy of the message is running, or the handler is wrapped twice on one store")
+
+	// ErrUnavailable means that the store could not answer, so the handler did
+	// not run. The error also wraps the cause.
+	ErrUnavailable = errors.New("idempotency: the store is unavailable")
+
+	// ErrLeaseLost is the [context.Cause] of a handler's context when its claim
+	// may have lapsed. If the handler then fails, the error wraps this too.
+	ErrLeaseLost = errors.New("idempotency: the claim's lease was lost")
+)
+
+// Redelivering does not cure these errors: park the message.
+var (
+	// ErrNoKey means that [Guard.RequireKey] is set and the message has no key.
+	ErrNoKey = errors.New("idempotency: the message has no key")
+
+	// ErrIDReused means that the key is done with another [Guard.Fingerprint].
+	ErrIDReused = errors.New("idempotency: the message's id was used before for other content")
+
+	// ErrExhausted means that the message has failed [Guard.MaxAttempts] times.
+	ErrExhausted = errors.New("idempotency: the message has used up its attempts")
+)
+
+var (
+	errPanicked = errors.New("idempotency: the handler or a hook panicked or ended its goroutine")
+	errLate     = errors.New("the lease ran out before the handler could start")
+)
+
+// Wrap returns a handler that runs handler once for each value of the message's
+// string field Meta.ID. M is a struct or a pointer to one; for other messages,
+// set [Guard.Key].
+//
+// A message is remembered when handler returns nil, and its later copies are
+// skipped. An error or panic is passed on, and the next copy runs. A copy that
+// arrives during a run waits for its result. A message with no id always runs.
+//
+// Wrap panics if store or handler is nil, or M has no such field.
+func Wrap[M any, H ~func(context.Context, M) error](store Store, handler H) H {
+	return Guard[M]{Store: store}.Wrap(handler)
+}
+
+// Wrap is the function [Wrap] with g's settings.
+func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Context, M) error {
+	w := g.wrapper(handler != nil)
+	w.handle = handler
+	return func(ctx context.Context, m M) error {
+		ms, ds := [1]M{m}, [1]delivery{}
+		w.identify(&ms[0], &ds[0])
+		if w.Observe != nil {
+			defer w.report(ctx, ds[:])
+		}
+		return w.deliver(ctx, ms[:], ds[:], nil)
+	}
+}
+
+// A delivery is what is known of one message on its way through a wrapper.
+type delivery struct {
+	id, fingerprint string
+	ticket          ticket       // of a claim in memory
+	remote          *remoteClaim // or on a Claimer
+
+	// The tally is the store's count of trouble with this id before now, and the
+	// charge is what this delivery adds to it.
+	tally, charge int64
+
+	err     error
+	state   state
+	outcome Outcome
+	handled bool // the handler got the message
+}
+
+// The units of a tally, which stored records depend on. A crash or panic in a
+// batch has no known culprit, so it marks the messages without counting.
+const (
+	suspicion = 1
+	attempt   = 1000
+)
+
+type state uint8
+
+const (
+	unknown  state = iota // the store has not answered
+	keyless               // there is nothing to ask
+	acquired              // this delivery holds the claim
+	running               // another does
+	done
+	reused // done, with another fingerprint
+)
+
+func (w *wrapper[M]) identify(m *M, d *delivery) {
+	if w.Key != nil {
+		d.id = w.Key(*m)
+	} else {
+		d.id = w.metaID.in(reflect.ValueOf(m).Elem())
+	}
+	if d.id == "" {
+		d.state = keyless
+	} else if w.Fingerprint != nil {
+		d.fingerprint = short.Form(w.Fingerprint(*m))
+	}
+}
+
+// compare notes that d's id is done, with the given fingerprint.
+func (d *delivery) compare(fingerprint string) {
+	d.state = done
+	if d.fingerprint != "" && fingerprint != "" && d.fingerprint != fingerprint {
+		d.state = reused
+	}
+}
+
+func (d *delivery) end(outcome Outcome, err error) error {
+	d.outcome, d.err = outcome, err
+	return err
+}
+
+// deliver decides for one message, the only one in ms and ds: skip, run or wait.
+// If the store has been asked already, d.state or storeErr is its answer.
+func (w *wrapper[M]) deliver(ctx context.Context, ms []M, ds []delivery, storeErr error) error {
+	d := &ds[0]
+	var timer backoff.Timer
+	for {
+		if d.state == unknown && storeErr == nil {
+			storeErr = w.claim(ctx, ds)
+		}
+		switch {
+		case d.state == done && w.OnDuplicate == nil:
+			return d.end(Skipped, nil)
+		case d.state == done:
+			return w.duplicate(ctx, &ms[0], d)
+		case d.state == reused:
+			return d.end(Refused, ErrIDReused)
+		case d.state == keyless && w.RequireKey:
+			return d.end(Refused, ErrNoKey)
+		case d.state == keyless || d.state == acquired:
+			_, err := w.run(ctx, ms, ds)
+			if storeErr = handoff.NotStarted(err); storeErr == nil {
+				return err
+			}
+		}
+		if !w.wait(ctx, ds, &timer, w.Wait) {
+			if storeErr != nil {
+				return d.end(Unavailable, withContext(ctx, fmt.Errorf("%w: %w", ErrUnavailable, storeErr)))
+			}
+			return d.end(InFlight, withContext(ctx, ErrInFlight))
+		}
+		d.reset()
+		storeErr = nil
+	}
+}
+
+// reset makes d ask the store again.
+func (d *delivery) reset() {
+	if d.state != keyless {
+		d.state = unknown
+	}
+	d.tally = 0
+}
+
+// withContext adds the end of ctx to the reasons for giving up.
+func withContext(ctx context.Context, err error) error {
+	if ended := ctx.Err(); ended != nil && !errors.Is(err, ended) {
+		return fmt.Errorf("%w: %w", err, ended)
+	}
+	return err
+}
+
+func (w *wrapper[M]) duplicate(ctx context.Context, m *M, d *delivery) error {
+	d.outcome, d.err = Refused, errPanicked
+	if err := w.OnDuplicate(ctx, *m); err != nil {
+		return d.end(Refused, err)
+	}
+	return d.end(Skipped, nil)
+}
+
+// runs reports whether d is for the handler, and not a duplicate.
+func (d *delivery) runs() bool { return d.state == acquired || d.state == keyless }
+
+// spent reports whether d has no attempt left after that many more failures.
+func (w *wrapper[M]) spent(d *delivery, more int64) bool {
+	return w.MaxAttempts > 0 && d.state == acquired && d.tally/attempt+more >= int64(w.MaxAttempts)
+}
+
+// run gives the handler the messages that are not duplicates, as the first is
+// not, and ends their claims whatever happens. It returns how many are finished.
+func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err error) {
+	runCtx, lease := w.hold(ctx, ds)
+	defer w.settle(ctx, ds, lease)
+	if lease.lost() {
+		return 0, handoff.StoreError{Err: errLate}
+	}
+	if w.spent(&ds[0], 0) {
+		return w.giveUp(runCtx, ms, ds, 0, ErrExhausted)
+	}
+
+	// Assume a panic, and correct that if the handler returns.
+	count, returned := 0, false
+	for i := range ds {
+		if d := &ds[i]; d.runs() {
+			d.outcome, d.err, d.charge, d.handled = Failed, errPanicked, suspicion, true
+			count++
+		}
+	}
+	if count == 1 {
+		ds[0].charge = attempt
+		if w.DeadLetter != nil && w.spent(&ds[0], 1) {
+			defer func() {
+				if returned {
+					return
+				}
+				if p := recover(); p != nil {
+					cause := fmt.Errorf("idempotency: the handler panicked: %v\n%s", p, debug.Stack())
+					if n, err = w.giveUp(runCtx, ms, ds, 0, cause); err != nil {
+						panic(p)
+					}
+				}
+			}()
+		}
+	}
+	blame := true
+	if w.handle == nil {
+		n, blame, err = w.callBatch(runCtx, ms, ds, count)
+	} else if err = w.handle(runCtx, ms[0]); err == nil {
+		n = 1
+	}
+	returned = true
+	for i := range ds {
+		d := &ds[i]
+		d.outcome, d.err, d.charge = Ran, nil, 0
+		if i >= n {
+			d.outcome, d.handled = Deferred, false
+		} else if !d.handled {
+			d.outcome = Skipped
+		}
+	}
+	if n == len(ds) || handoff.NotStarted(err) != nil {
+		return n, err
+	}
+
+	d := &ds[n]
+	d.handled = true
+	if errors.Is(runCtx.Err(), context.Canceled) {
+		blame = false
+		if errors.Is(context.Cause(runCtx), ErrLeaseLost) && !errors.Is(err, ErrLeaseLost) {
+			err = fmt.Errorf("%w: %w", ErrLeaseLost, err)
+		}
+	}
+	if blame {
+		d.charge = attempt
+		if w.DeadLetter != nil && w.spent(d, 1) {
+			return w.giveUp(runCtx, ms, ds, n, err)
+		}
+	}
+	return n, d.end(Failed, err)
+}
+
+// giveUp disposes of message n, which has no attempt left, and returns as run does.
+func (w *wrapper[M]) giveUp(ctx context.Context, ms []M, ds []delivery, n int, cause error) (int, error) {
+	d := &ds[n]
+	if w.DeadLetter == nil {
+		return n, d.end(Refused, ErrExhausted)
+	}
+	d.outcome, d.err = Failed, cause
+	if ctx.Err() != nil { // the hook should not inherit the deadline that the handler missed
+		var cancel context.CancelFunc
+		ctx, cancel = detach(ctx, w.Lease)
+		defer cancel()
+	}
+	if err := w.DeadLetter(ctx, ms[n], cause); err != nil {
+		// The cause is only quoted: a consumer that saw ErrExhausted would stop redelivering.
+		return n, d.end(Failed, fmt.Errorf("idempotency: DeadLetter failed: %w (after: %s)", err, cause.Error()))
+	}
+	d.outcome, d.charge = DeadLettered, -d.tally
+	return n + 1, nil
+}
+
+// settle records the messages that ran and releases the other claims.
+func (w *wrapper[M]) settle(ctx context.Context, ds []delivery, l *lease) {
+	if w.finish(ctx, ds, l) || w.Observe != nil {
+		return
+	}
+	for i := range ds {
+		if d := &ds[i]; d.outcome == Unrecorded {
+			slog.ErrorContext(ctx, "idempotency: a handled message was not recorded, so a copy may run again", "key", d.id, "error", d.err)
+		}
+	}
+}
+
+func (w *wrapper[M]) report(ctx context.Context, ds []delivery) {
+	for i := range ds {
+		d := &ds[i]
+		e := Event{Key: d.id, Outcome: d.outcome, Err: d.err}
+		if d.handled {
+			e.Attempt = int(d.tally/attempt) + 1
+		}
+		w.Observe(ctx, e)
+	}
+}

@@ -1,0 +1,257 @@
+// Package idlog keeps ids in the order of their arrival and finds them by
+// hash, in memory that holds no pointers for the collector to follow.
+//
+// An entry is a header byte (state, form, whether a value follows), the id in
+// its form, and perhaps a length byte and a value. Entries are appended to
+// chunks and never straddle two. A position is an entry's offset in the endless
+// log, modulo 2³², so positions are compared only by their distance from the head.
+//
+// Nothing is removed from the index. A slot is stale once its entry is dead or
+// behind the head; when the index fills, it is made anew from the log.
+package idlog
+
+import "slices"
+
+// State is what an entry says of its id.
+type State byte
+
+// The states are bits, so that Find can look for either.
+const (
+	Running State = 1 << 6
+	Done    State = 1 << 7
+)
+
+const (
+	stateBits = byte(Running | Done) // neither is set in a dead entry
+	valueBit  = 1 << 3
+	formBits  = 7
+
+	// Larger chunks leave more unused at the end of each log; smaller ones give
+	// the collector more objects to mark.
+	chunkSize = 16 << 10
+
+	// A log of up to this many bytes is not worth freeing or compacting.
+	smallLog = 512
+
+	// MaxBytes is the most that the live entries may take. With as much again in
+	// dead ones, and as much in stale slots, no two positions in use are equal.
+	MaxBytes = 1 << 30
+)
+
+// A Log is not safe for concurrent use. The zero value is empty.
+type Log struct {
+	// Changed by every Add, so first: they share a cache line with the caller's lock.
+	tail  uint32
+	bytes uint32 // of live entries
+	live  uint32 // entries
+	room  uint32 // slots that may be filled before the index is made anew
+
+	head    uint32
+	indexed uint32   // the head when the index was made
+	chunks  [][]byte // the first holds the head; a lone one may be short
+	index   []bucket
+}
+
+// End returns the position after the last entry.
+func (l *Log) End() uint32 { return l.tail }
+
+// Bytes returns the size of the live entries.
+func (l *Log) Bytes() int { return int(l.bytes) }
+
+// Before reports whether position a comes before b.
+func (l *Log) Before(a, b uint32) bool { return a-l.head < b-l.head }
+
+// at returns the rest of the chunk from pos.
+func (l *Log) at(pos uint32) []byte {
+	return l.chunks[(pos-l.head&^(chunkSize-1))/chunkSize][pos%chunkSize:]
+}
+
+// idSpan returns where the id lies in the entry that e starts with.
+func idSpan(e []byte) (from, to int) {
+	switch e[0] & formBits {
+	case formUUID:
+		return 1, 17
+	case formText:
+		return 2, 2 + int(e[1])
+	}
+	return 1, 33
+}
+
+func size(e []byte) int {
+	_, n := idSpan(e)
+	if e[0]&valueBit != 0 {
+		n += 1 + int(e[n])
+	}
+	return n
+}
+
+// Value returns the value of the entry at pos, valid until the log changes.
+func (l *Log) Value(pos uint32) []byte {
+	e := l.at(pos)
+	if e[0]&valueBit == 0 {
+		return nil
+	}
+	_, n := idSpan(e)
+	return e[n+1:][:e[n]]
+}
+
+// Add appends an entry and returns its position. It must follow a Find of k
+// that failed, with no Add between. The value has at most 255 bytes.
+func (l *Log) Add(k *Key, s State, value string) uint32 {
+	n := 33
+	switch k.form {
+	case formUUID:
+		n = 17
+	case formText:
+		n = 2 + len(k.text)
+	}
+	header, total := byte(s)|k.form, n
+	if value != "" {
+		header, total = header|valueBit, n+1+len(value)
+	}
+	pos, e := l.extend(total)
+	e[0] = header
+	switch k.form {
+	case formUUID:
+		*(*[16]byte)(e[1:]) = [16]byte(k.packed[:])
+	case formText:
+		e[1] = byte(copy(e[2:], k.text))
+	default:
+		*(*[32]byte)(e[1:]) = k.packed
+	}
+	if value != "" {
+		e[n] = byte(copy(e[n+1:], value))
+	}
+	if l.room == 0 {
+		l.reindex()
+	} else {
+		l.fill(k.slot, k.Hash, pos)
+	}
+	return pos
+}
+
+// extend makes room for a live entry of n bytes at the tail.
+func (l *Log) extend(n int) (pos uint32, e []byte) {
+	// A byte is always left over, to read as padding.
+	if len(l.chunks) == 0 || int(l.tail%chunkSize)+n >= len(l.chunks[len(l.chunks)-1]) {
+		l.grow(n)
+	}
+	pos = l.tail
+	l.tail += uint32(n)
+	l.bytes += uint32(n)
+	l.live++
+	return pos, l.chunks[len(l.chunks)-1][pos%chunkSize:]
+}
+
+func (l *Log) grow(n int) {
+	need := int(l.tail%chunkSize) + n + 1
+	switch {
+	case len(l.chunks) == 0:
+		l.chunks = [][]byte{make([]byte, min(max(need, 128), chunkSize))}
+	case need <= chunkSize:
+		longer := make([]byte, min(max(need, 4*len(l.chunks[0])), chunkSize))
+		copy(longer, l.chunks[0])
+		l.chunks[0] = longer
+	default:
+		l.at(l.tail)[0] = formPadding
+		l.tail += chunkSize - l.tail%chunkSize
+		l.chunks = append(l.chunks, make([]byte, chunkSize))
+	}
+}
+
+// Finish turns the running entry at pos into a done one.
+func (l *Log) Finish(pos uint32) { l.at(pos)[0] ^= stateBits }
+
+// Kill ends the live entry at pos. Its space is reclaimed later.
+func (l *Log) Kill(pos uint32) {
+	e := l.at(pos)
+	e[0] &^= stateBits
+	l.bytes -= uint32(size(e))
+	l.live--
+}
+
+// entries yields the live entries between two positions.
+func (l *Log) entries(from, to uint32) func(func(uint32, []byte) bool) {
+	return func(yield func(uint32, []byte) bool) {
+		var rest []byte
+		for pos := from; pos != to; {
+			if len(rest) == 0 {
+				rest = l.at(pos)
+			}
+			if rest[0] == formPadding {
+				pos, rest = pos+chunkSize-pos%chunkSize, nil
+				continue
+			}
+			n := size(rest)
+			if rest[0]&stateBits != 0 && !yield(pos, rest[:n]) {
+				return
+			}
+			pos, rest = pos+uint32(n), rest[n:]
+		}
+	}
+}
+
+// DropBefore removes the done entries before end and moves the running ones
+// to the tail.
+func (l *Log) DropBefore(end uint32) {
+	var running [][]byte
+	for _, e := range l.entries(l.head, end) {
+		l.bytes -= uint32(len(e))
+		l.live--
+		if State(e[0])&Running != 0 {
+			running = append(running, e)
+		}
+	}
+	l.chunks = slices.Delete(l.chunks, 0, int((end-l.head&^(chunkSize-1))/chunkSize))
+	l.head = end
+	for _, e := range running {
+		pos := l.clone(e)
+		if l.room > 0 {
+			l.insert(hash(e), pos)
+		}
+	}
+	if l.room == 0 || l.head-l.indexed > MaxBytes/2 || len(l.index) > 4*l.bucketsNeeded() {
+		l.reindex()
+	}
+}
+
+func (l *Log) clone(e []byte) uint32 {
+	pos, dst := l.extend(len(e))
+	copy(dst, e)
+	return pos
+}
+
+// Wasteful reports whether Compact is due: the log is empty or mostly dead.
+func (l *Log) Wasteful() bool {
+	return l.live == 0 || l.tail-l.head&^(chunkSize-1) > 2*l.bytes+smallLog
+}
+
+// Compact gives back the space of dead entries. The live ones keep their order
+// but not their positions. marks yields positions, in order, to keep up to date.
+func (l *Log) Compact(marks func(yield func(*uint32) bool)) {
+	start := l.tail &^ (chunkSize - 1)
+	old := *l
+	*l = Log{head: start, tail: start}
+	if old.live == 0 {
+		if len(old.chunks) == 1 && len(old.chunks[0]) <= smallLog && len(old.index) <= smallIndex {
+			l.chunks, l.index = old.chunks, old.index
+			l.reindex()
+		}
+		return
+	}
+	l.grow(int(old.bytes) + smallLog)
+	from := old.head
+	copyTo := func(to uint32) {
+		for _, e := range old.entries(from, to) {
+			l.clone(e)
+		}
+		from = to
+	}
+	for mark := range marks {
+		copyTo(*mark)
+		*mark = l.tail
+	}
+	copyTo(old.tail)
+	l.index = old.index
+	l.reindex()
+}

@@ -1,0 +1,114 @@
+package idempotency
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/handoff"
+)
+
+// A lease keeps claims on a Claimer alive while their handler runs. It costs a
+// timer, and a goroutine only once the handler has run for a third of it.
+type lease struct {
+	store  *sharedStore
+	claims []Claim
+	caller context.Context
+	cancel context.CancelCauseFunc // of the handler's context
+	start  *time.Timer
+	over   chan struct{}
+	lapsed atomic.Bool
+}
+
+const renewalsPerLease = 3
+
+func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context, *lease) {
+	l := &lease{store: s, caller: ctx, over: make(chan struct{})}
+	now := time.Now()
+	since := now
+	for i := range ds {
+		if d := &ds[i]; d.state == acquired {
+			l.claims = append(l.claims, Claim{ID: d.id, Token: d.remote.token})
+			since = d.remote.asked // the same for all
+		}
+	}
+	if s.handsOff {
+		var c handoff.Claim
+		if d := &ds[0]; d.state == acquired {
+			c = handoff.Claim{ID: d.id, Fingerprint: d.fingerprint, Token: d.remote.token}
+		}
+		ctx = handoff.With(ctx, c)
+	}
+	ctx, l.cancel = context.WithCancelCause(ctx)
+	if now.Sub(since) >= s.lease {
+		l.lose()
+	} else if len(l.claims) > 0 {
+		l.start = time.AfterFunc(s.lease/renewalsPerLease-now.Sub(since), func() { l.keep(since) })
+	}
+	return ctx, l
+}
+
+// keep renews the claims, which were last asked for at since.
+func (l *lease) keep(since time.Time) {
+	length := l.store.lease
+	// A timer, as a renewal can hang for longer than the lease.
+	lapse := time.AfterFunc(length-time.Since(since), l.lose)
+	defer lapse.Stop()
+	// A handler that ignores the end of its context gets one more lease of renewals.
+	for grace := renewalsPerLease; grace > 0; {
+		if l.caller.Err() != nil {
+			grace--
+		}
+		var ok bool
+		if since, ok = l.renew(); !ok {
+			break
+		}
+		lapse.Reset(length - time.Since(since))
+		select {
+		case <-l.over:
+			return
+		case <-time.After(length/renewalsPerLease - time.Since(since)):
+		}
+	}
+	l.lose()
+}
+
+// renew tries until it has an answer, and returns when it asked the last time.
+func (l *lease) renew() (asked time.Time, ok bool) {
+	var timer backoff.Timer
+	for !l.lost() {
+		asked, ok = time.Now(), true
+		for i, c := range l.claims {
+			l.claims[i] = Claim{ID: c.ID, Token: c.Token}
+		}
+		exchange(l.caller, &l.store.renewals, l.claims, nil)
+		for _, c := range l.claims {
+			if c.Err == nil && c.State == Lost {
+				return asked, false
+			}
+			ok = ok && c.Err == nil && c.State == Acquired
+		}
+		if ok || !timer.Sleep(context.WithoutCancel(l.caller), l.store.lease) {
+			break
+		}
+	}
+	return asked, ok
+}
+
+func (l *lease) lose() {
+	l.lapsed.Store(true)
+	l.cancel(ErrLeaseLost)
+}
+
+// lost reports whether another may hold the claims. A nil lease is never lost.
+func (l *lease) lost() bool { return l != nil && l.lapsed.Load() }
+
+func (l *lease) end() {
+	if l.start != nil {
+		l.start.Stop()
+	}
+	l.cancel(nil)
+	l.lapsed.Store(true)
+	close(l.over)
+}

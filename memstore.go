@@ -1,0 +1,250 @@
+package idempotency
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+	"weak"
+
+	"github.com/idempotency/idempotency/internal/idlog"
+)
+
+// InMemoryStore is a [Store] for one process, and for tests. It forgets
+// everything when the process ends.
+//
+// The zero value is ready to use. The settings are read at first use, and the
+// store must not be copied after that. It owns no goroutine and needs no
+// closing. Its methods are safe for concurrent use and never fail.
+type InMemoryStore struct {
+	// TTL is how long an id is kept: at least this, and at most about 5% longer.
+	// Zero means 24 hours.
+	TTL time.Duration
+
+	// MaxIDs is how many of the newest ids are kept, whatever their age. Older
+	// ones are evicted in groups, so Len can exceed it a little. Zero means 10
+	// million. No store keeps more than about 60 GiB of ids.
+	MaxIDs int
+
+	ids     atomic.Pointer[boundedSet]
+	tallies atomic.Pointer[boundedSet] // of ids that have failed; see delivery.tally
+}
+
+// NewInMemoryStore returns a store with the default settings.
+func NewInMemoryStore() *InMemoryStore { return &InMemoryStore{} }
+
+// Seen reports whether the id is remembered.
+func (s *InMemoryStore) Seen(_ context.Context, messageID string) (seen bool, _ error) {
+	if ids := s.ids.Load(); ids != nil {
+		var fingerprint [255]byte
+		_, seen = ids.get(messageID, fingerprint[:0])
+	}
+	return seen, nil
+}
+
+// Remember records the id, and starts its TTL afresh if it was there.
+func (s *InMemoryStore) Remember(_ context.Context, messageID string) error {
+	ids := s.use(&s.ids)
+	ids.grew(ids.put(messageID, ""))
+	s.forgetTally(messageID)
+	return nil
+}
+
+// Forget removes the id and its count of failures. It leaves a running claim alone.
+func (s *InMemoryStore) Forget(_ context.Context, messageID string) error {
+	if ids := s.ids.Load(); ids != nil {
+		ids.remove(messageID)
+	}
+	s.forgetTally(messageID)
+	return nil
+}
+
+// Len returns the number of remembered ids.
+func (s *InMemoryStore) Len() int {
+	ids := s.ids.Load()
+	if ids == nil {
+		return 0
+	}
+	ids.mu.Lock()
+	defer ids.mu.Unlock()
+	return ids.count().all
+}
+
+// Evicted returns the number of ids dropped for room before their TTL. A late
+// copy of such a message runs again, so if this grows, raise MaxIDs.
+func (s *InMemoryStore) Evicted() uint64 {
+	if ids := s.ids.Load(); ids != nil {
+		return ids.evicted.Load()
+	}
+	return 0
+}
+
+// Purge forgets every id and frees its memory. It leaves running claims alone.
+func (s *InMemoryStore) Purge() {
+	for _, set := range [...]*boundedSet{s.ids.Load(), s.tallies.Load()} {
+		if set != nil {
+			set.mu.Lock()
+			set.drop(set.closeGeneration())
+			set.mu.Unlock()
+		}
+	}
+}
+
+func (s *InMemoryStore) claim(d *delivery) {
+	s.use(&s.ids).claim(d)
+	if d.state == acquired && s.tallies.Load() != nil {
+		s.loadTally(d)
+	}
+}
+
+// finish ends d's claim. The tally changes first, while the claim protects it.
+func (s *InMemoryStore) finish(d *delivery, succeeded bool) {
+	if d.tally != 0 || d.charge != 0 {
+		s.saveTally(d, succeeded)
+	}
+	ids := s.ids.Load()
+	if open := ids.finish(d, succeeded); succeeded {
+		ids.grew(open)
+	}
+}
+
+func (s *InMemoryStore) loadTally(d *delivery) {
+	var buf [8]byte
+	if value, ok := s.tallies.Load().get(d.id, buf[:0]); ok {
+		d.tally = int64(binary.BigEndian.Uint64(value))
+	}
+}
+
+func (s *InMemoryStore) saveTally(d *delivery, succeeded bool) {
+	if tally := d.tally + d.charge; succeeded || tally == 0 {
+		s.forgetTally(d.id)
+	} else if d.charge != 0 {
+		var buf [8]byte
+		binary.BigEndian.PutUint64(buf[:], uint64(tally))
+		tallies := s.use(&s.tallies)
+		tallies.grew(tallies.put(d.id, string(buf[:])))
+	}
+}
+
+func (s *InMemoryStore) forgetTally(id string) {
+	if tallies := s.tallies.Load(); tallies != nil {
+		tallies.remove(id)
+	}
+}
+
+// use returns one of the store's sets, which it makes on first use.
+func (s *InMemoryStore) use(p *atomic.Pointer[boundedSet]) *boundedSet {
+	if set := p.Load(); set != nil {
+		return set
+	}
+	return s.create(p)
+}
+
+func (s *InMemoryStore) create(p *atomic.Pointer[boundedSet]) *boundedSet {
+	set := &boundedSet{idSet: idSet{shards: new([shardCount]paddedShard)}}
+	if first := s.ids.Load(); first != nil {
+		set.limits = first.limits
+	} else {
+		set.limits = s.limits()
+	}
+	p.CompareAndSwap(nil, set)
+	return p.Load()
+}
+
+type limits struct {
+	ttl        time.Duration
+	maxIDs     int
+	shardBytes int
+	spanIDs    int32 // a shard with this many new ids closes the generation
+}
+
+func (s *InMemoryStore) limits() limits {
+	if s.TTL < 0 || s.MaxIDs < 0 {
+		panic(fmt.Sprintf("idempotency: InMemoryStore has TTL %v and MaxIDs %d; make each positive, or 0 for its default", s.TTL, s.MaxIDs))
+	}
+	maxIDs := cmp.Or(s.MaxIDs, 10_000_000)
+	return limits{
+		ttl:        cmp.Or(s.TTL, 24*time.Hour),
+		maxIDs:     maxIDs,
+		shardBytes: idlog.MaxBytes - 64<<20, // less what can arrive before the next check
+		// Len exceeds maxIDs by three generations at most, each a 32nd of it.
+		spanIDs: int32(min(max(maxIDs/32/shardCount, 16), 1<<16)),
+	}
+}
+
+// A boundedSet is an idSet that drops old generations, by age and for room.
+// It reads no clock per id: a timer closes a generation and notes the time.
+type boundedSet struct {
+	idSet
+	limits
+	ticking atomic.Bool
+	evicted atomic.Uint64
+
+	mu    sync.Mutex // held while dropping; guards ticks
+	ticks []tick
+}
+
+// A tick says that every id up to a generation was done by a time.
+type tick struct {
+	gen uint64
+	at  time.Time
+}
+
+// grew follows each new id, with the size of the span that it joined.
+func (b *boundedSet) grew(open int32) {
+	if open >= b.spanIDs || !b.ticking.Load() {
+		b.maintain(open)
+	}
+}
+
+func (b *boundedSet) maintain(open int32) {
+	b.startTimer()
+	if open < b.spanIDs {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closeGeneration()
+	for c := b.count(); c.inOldest > 0 && (c.all-c.inOldest >= b.maxIDs || c.fullest > b.shardBytes); c = b.count() {
+		b.evicted.Add(uint64(b.drop(c.oldest)))
+	}
+}
+
+// startTimer holds the set weakly, so that an abandoned store is collected. It
+// makes a new timer each time, as resetting one from another synctest bubble is fatal.
+func (b *boundedSet) startTimer() {
+	if !b.ticking.CompareAndSwap(false, true) {
+		return
+	}
+	set := weak.Make(b)
+	// An id waits up to a period for its tick, and another to be dropped.
+	time.AfterFunc(max(b.ttl/48, time.Millisecond), func() {
+		if b := set.Value(); b != nil {
+			b.expire()
+		}
+	})
+}
+
+func (b *boundedSet) expire() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	gen := b.closeGeneration()
+	now := time.Now()
+	b.ticks = append(b.ticks, tick{gen, now})
+	due := 0
+	for now.Sub(b.ticks[due].at) >= b.ttl {
+		due++
+	}
+	if due > 0 {
+		b.drop(b.ticks[due-1].gen)
+		b.ticks = b.ticks[due:]
+	}
+	// In this order, an id that the count misses starts the timer itself.
+	b.ticking.Store(false)
+	if b.count().all > 0 {
+		b.startTimer()
+	}
+}
