@@ -14,6 +14,7 @@ type backend struct {
 	memory *InMemoryStore // the store; beside a plain one, a private table of claims
 	plain  Store
 	shared *sharedStore
+	local  bool // memory is the store
 
 	recordWithin time.Duration
 }
@@ -22,7 +23,7 @@ func newBackend(store Store, lease, wait time.Duration) backend {
 	switch s := store.(type) {
 	case *InMemoryStore: // and not a type that embeds one, whose methods must be called
 		s.limits()
-		return backend{memory: s}
+		return backend{memory: s, local: true}
 	case Claimer:
 		return backend{shared: newSharedStore(s, lease, wait)}
 	}
@@ -46,7 +47,7 @@ func (b *backend) askPlain(ctx context.Context, d *delivery) error {
 	d.state = unknown
 	defer func() {
 		if d.state != acquired {
-			b.memory.finish(d, false)
+			b.memory.release(d)
 		}
 	}()
 	seen, err := b.plain.Seen(ctx, d.id)
@@ -93,7 +94,7 @@ func (b *backend) finish(ctx context.Context, ds []delivery, l *lease) bool {
 	}
 	for i := range ds {
 		if d := &ds[i]; d.state == acquired {
-			b.memory.finish(d, d.outcome == Ran)
+			b.memory.finish(d)
 		}
 	}
 	return true
@@ -112,10 +113,7 @@ func (b *backend) finishPlain(ctx context.Context, ds []delivery) bool {
 	defer func() {
 		for i := range ds {
 			if d := &ds[i]; d.state == acquired {
-				if d.outcome == Ran {
-					d.charge = -d.tally
-				}
-				b.memory.finish(d, false)
+				b.memory.release(d)
 			}
 		}
 	}()

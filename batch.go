@@ -110,10 +110,8 @@ func (w *wrapper[M]) claimLeading(ctx context.Context, ds []delivery) (split, as
 		}
 		if d.state == running && w.OnDuplicate == nil {
 			// A repeat within the batch is finished when its first copy is.
-			if first := held.find(ds[:split], d.id); first != nil {
-				if d.compare(first.fingerprint); d.state == reused {
-					d.state = running // not until the first copy is done
-				}
+			if first := held.find(ds[:split], d.id); first != nil && doneWith(first.fingerprint, d.fingerprint) == done {
+				d.state = done
 			}
 		}
 		ordinary := d.state == acquired && d.tally%attempt == 0 && !w.spent(d, 0) ||

@@ -23,8 +23,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"reflect"
 	"runtime/debug"
+	"unsafe"
 
 	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/handoff"
@@ -80,12 +80,32 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 	w := g.wrapper(handler != nil)
 	w.handle = handler
 	return func(ctx context.Context, m M) error {
-		ms, ds := [1]M{m}, [1]delivery{}
-		w.identify(&ms[0], &ds[0])
+		var ds [1]delivery
+		ms, d := unsafe.Slice(&m, 1), &ds[0]
+		w.identify(&m, d)
 		if w.Observe != nil {
 			defer w.report(ctx, ds[:])
 		}
-		return w.deliver(ctx, ms[:], ds[:], nil)
+		if !w.local || d.state == keyless {
+			return w.deliver(ctx, ms, ds[:], nil)
+		}
+		// In memory, the two usual cases take these steps directly: the calls
+		// between them would cost a quarter of the delivery.
+		w.memory.claim(d)
+		switch {
+		case d.state == done && w.OnDuplicate == nil:
+			return d.end(Skipped, nil)
+		case d.state != acquired || w.spent(d, 1):
+			return w.deliver(ctx, ms, ds[:], nil)
+		}
+		defer w.memory.finish(d)
+		d.begin(attempt)
+		if err := handler(ctx, m); err != nil {
+			_, err = w.fail(ctx, ms, ds[:], 0, err)
+			return err
+		}
+		d.succeed()
+		return nil
 	}
 }
 
@@ -127,7 +147,7 @@ func (w *wrapper[M]) identify(m *M, d *delivery) {
 	if w.Key != nil {
 		d.id = w.Key(*m)
 	} else {
-		d.id = w.metaID.in(reflect.ValueOf(m).Elem())
+		d.id = w.metaID.in(unsafe.Pointer(m))
 	}
 	if d.id == "" {
 		d.state = keyless
@@ -136,12 +156,19 @@ func (w *wrapper[M]) identify(m *M, d *delivery) {
 	}
 }
 
-// compare notes that d's id is done, with the given fingerprint.
-func (d *delivery) compare(fingerprint string) {
-	d.state = done
-	if d.fingerprint != "" && fingerprint != "" && d.fingerprint != fingerprint {
-		d.state = reused
+// begin assumes that the handler will panic. If it returns, that is corrected.
+func (d *delivery) begin(charge int64) {
+	d.outcome, d.err, d.charge, d.handled = Failed, errPanicked, charge, true
+}
+
+func (d *delivery) succeed() { d.outcome, d.err, d.charge = Ran, nil, 0 }
+
+// doneWith is the state of a delivery whose id is done with the stored fingerprint.
+func doneWith[S string | []byte](stored S, fingerprint string) state {
+	if fingerprint != "" && len(stored) > 0 && string(stored) != fingerprint {
+		return reused
 	}
+	return done
 }
 
 func (d *delivery) end(outcome Outcome, err error) error {
@@ -228,16 +255,15 @@ func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err
 		return w.giveUp(runCtx, ms, ds, 0, ErrExhausted)
 	}
 
-	// Assume a panic, and correct that if the handler returns.
 	count, returned := 0, false
 	for i := range ds {
-		if d := &ds[i]; d.runs() {
-			d.outcome, d.err, d.charge, d.handled = Failed, errPanicked, suspicion, true
+		if ds[i].runs() {
+			ds[i].begin(suspicion)
 			count++
 		}
 	}
 	if count == 1 {
-		ds[0].charge = attempt
+		ds[0].begin(attempt)
 		if w.DeadLetter != nil && w.spent(&ds[0], 1) {
 			defer func() {
 				if returned {
@@ -260,31 +286,36 @@ func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err
 	}
 	returned = true
 	for i := range ds {
-		d := &ds[i]
-		d.outcome, d.err, d.charge = Ran, nil, 0
-		if i >= n {
-			d.outcome, d.handled = Deferred, false
-		} else if !d.handled {
+		switch d := &ds[i]; {
+		case i >= n:
+			d.outcome, d.err, d.charge, d.handled = Deferred, nil, 0, false
+		case d.handled:
+			d.succeed()
+		default:
 			d.outcome = Skipped
 		}
 	}
-	if n == len(ds) || handoff.NotStarted(err) != nil {
+	switch {
+	case n == len(ds) || handoff.NotStarted(err) != nil:
 		return n, err
+	case !blame:
+		return n, ds[n].end(Failed, err)
 	}
+	return w.fail(runCtx, ms, ds, n, err)
+}
 
+// fail deals with the handler's error for message n, and returns as run does.
+func (w *wrapper[M]) fail(ctx context.Context, ms []M, ds []delivery, n int, err error) (int, error) {
 	d := &ds[n]
-	d.handled = true
-	if errors.Is(runCtx.Err(), context.Canceled) {
-		blame = false
-		if errors.Is(context.Cause(runCtx), ErrLeaseLost) && !errors.Is(err, ErrLeaseLost) {
+	d.begin(attempt)
+	switch {
+	case errors.Is(ctx.Err(), context.Canceled): // not the message's fault
+		d.charge = 0
+		if errors.Is(context.Cause(ctx), ErrLeaseLost) && !errors.Is(err, ErrLeaseLost) {
 			err = fmt.Errorf("%w: %w", ErrLeaseLost, err)
 		}
-	}
-	if blame {
-		d.charge = attempt
-		if w.DeadLetter != nil && w.spent(d, 1) {
-			return w.giveUp(runCtx, ms, ds, n, err)
-		}
+	case w.DeadLetter != nil && w.spent(d, 1):
+		return w.giveUp(ctx, ms, ds, n, err)
 	}
 	return n, d.end(Failed, err)
 }

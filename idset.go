@@ -35,8 +35,9 @@ const (
 )
 
 type idSet struct {
-	// The shards are allocated apart and hold nothing else, which aligns them.
-	shards *[shardCount]paddedShard
+	// The allocator puts an 8-byte header before an object of this size.
+	_      [cacheLine - 8]byte
+	shards [shardCount]paddedShard
 	gen    atomic.Uint64
 }
 
@@ -50,7 +51,7 @@ type shard struct {
 	gen     uint64     // of the open span
 	open    int32      // done entries in the open span
 	epoch   uint32
-	waiters map[uint64]chan struct{} // by hash; closed when such a claim ends
+	waiters map[uint64]chan struct{} // by stripe; closed when such a claim ends
 	log     idlog.Log
 	closed  []span // oldest first; none is empty
 }
@@ -62,12 +63,12 @@ type span struct {
 }
 
 type ticket struct {
-	hash       uint64
+	stripe     uint64
 	pos, epoch uint32
 }
 
-func (s *idSet) lock(hash uint64) *shard {
-	sh := &s.shards[hash%shardCount].shard
+func (s *idSet) lock(stripe uint64) *shard {
+	sh := &s.shards[stripe%shardCount].shard
 	sh.mu.Lock()
 	return sh
 }
@@ -75,8 +76,9 @@ func (s *idSet) lock(hash uint64) *shard {
 // get reports whether id is done, and appends its value to buf.
 func (s *idSet) get(id string, buf []byte) ([]byte, bool) {
 	var k idlog.Key
-	k.Set(id)
-	sh := s.lock(k.Hash)
+	stripe := idlog.Stripe(id)
+	k.Set(id, stripe)
+	sh := s.lock(stripe)
 	pos, state := sh.log.Find(&k, idlog.Done)
 	if state != 0 {
 		buf = append(buf, sh.log.Value(pos)...)
@@ -88,17 +90,19 @@ func (s *idSet) get(id string, buf []byte) ([]byte, bool) {
 // put makes id done. It returns the size of the shard's open span.
 func (s *idSet) put(id, value string) int32 {
 	var k idlog.Key
-	k.Set(id)
-	sh := s.lock(k.Hash)
+	stripe := idlog.Stripe(id)
+	k.Set(id, stripe)
+	sh := s.lock(stripe)
 	defer sh.mu.Unlock()
-	return sh.put(&k, value, s.gen.Load())
+	return sh.put(&k, stripe, value, s.gen.Load())
 }
 
 // remove undoes put.
 func (s *idSet) remove(id string) {
 	var k idlog.Key
-	k.Set(id)
-	sh := s.lock(k.Hash)
+	stripe := idlog.Stripe(id)
+	k.Set(id, stripe)
+	sh := s.lock(stripe)
 	defer sh.mu.Unlock()
 	if sh.remove(&k) {
 		sh.shrink()
@@ -108,8 +112,9 @@ func (s *idSet) remove(id string) {
 // claim gives d a running entry, unless its id has an entry already.
 func (s *idSet) claim(d *delivery) {
 	var k idlog.Key
-	k.Set(d.id)
-	sh := s.lock(k.Hash)
+	stripe := idlog.Stripe(d.id)
+	k.Set(d.id, stripe)
+	sh := s.lock(stripe)
 	pos, state := sh.log.Find(&k, idlog.Running|idlog.Done)
 	if state == idlog.Running {
 		if pos, state = sh.log.Find(&k, idlog.Done); state == 0 {
@@ -117,12 +122,12 @@ func (s *idSet) claim(d *delivery) {
 		}
 	} else if state == 0 {
 		sh.advance(s.gen.Load())
-		d.state, d.ticket = acquired, ticket{k.Hash, sh.log.Add(&k, idlog.Running, d.fingerprint), sh.epoch}
+		d.state, d.ticket = acquired, ticket{stripe, sh.log.Add(&k, idlog.Running, d.fingerprint), sh.epoch}
 	}
 	if state == idlog.Done {
 		d.state = done
 		if d.fingerprint != "" {
-			d.compare(string(sh.log.Value(pos)))
+			d.state = doneWith(sh.log.Value(pos), d.fingerprint)
 		}
 	}
 	sh.mu.Unlock()
@@ -131,7 +136,7 @@ func (s *idSet) claim(d *delivery) {
 // finish ends d's claim. If the id is now done, it returns the size of the
 // shard's open span.
 func (s *idSet) finish(d *delivery, succeeded bool) (open int32) {
-	sh := s.lock(d.ticket.hash)
+	sh := s.lock(d.ticket.stripe)
 	gen := s.gen.Load()
 	sh.advance(gen)
 	if succeeded && d.ticket.epoch == sh.epoch {
@@ -142,7 +147,7 @@ func (s *idSet) finish(d *delivery, succeeded bool) (open int32) {
 		open = sh.finishSlowly(d, succeeded, gen)
 	}
 	if sh.waiters != nil {
-		sh.wake(d.ticket.hash)
+		sh.wake(d.ticket.stripe)
 	}
 	sh.mu.Unlock()
 	return open
@@ -152,12 +157,12 @@ func (sh *shard) finishSlowly(d *delivery, succeeded bool, gen uint64) int32 {
 	var k idlog.Key
 	pos := d.ticket.pos
 	if d.ticket.epoch != sh.epoch {
-		k.Set(d.id)
+		k.Set(d.id, d.ticket.stripe)
 		pos, _ = sh.log.Find(&k, idlog.Running)
 	}
 	sh.log.Kill(pos)
 	if succeeded {
-		return sh.put(&k, d.fingerprint, gen)
+		return sh.put(&k, d.ticket.stripe, d.fingerprint, gen)
 	}
 	sh.shrink()
 	return 0
@@ -167,8 +172,9 @@ func (sh *shard) finishSlowly(d *delivery, succeeded bool, gen uint64) int32 {
 // ended, or nil if it has.
 func (s *idSet) changed(id string) <-chan struct{} {
 	var k idlog.Key
-	k.Set(id)
-	sh := s.lock(k.Hash)
+	stripe := idlog.Stripe(id)
+	k.Set(id, stripe)
+	sh := s.lock(stripe)
 	defer sh.mu.Unlock()
 	_, isRunning := sh.log.Find(&k, idlog.Running)
 	if _, isDone := sh.log.Find(&k, idlog.Done); isRunning == 0 || isDone != 0 {
@@ -177,27 +183,27 @@ func (s *idSet) changed(id string) <-chan struct{} {
 	if sh.waiters == nil {
 		sh.waiters = map[uint64]chan struct{}{}
 	}
-	if sh.waiters[k.Hash] == nil {
-		sh.waiters[k.Hash] = make(chan struct{})
+	if sh.waiters[stripe] == nil {
+		sh.waiters[stripe] = make(chan struct{})
 	}
-	return sh.waiters[k.Hash]
+	return sh.waiters[stripe]
 }
 
-func (sh *shard) wake(hash uint64) {
-	if c := sh.waiters[hash]; c != nil {
+func (sh *shard) wake(stripe uint64) {
+	if c := sh.waiters[stripe]; c != nil {
 		close(c)
-		if delete(sh.waiters, hash); len(sh.waiters) == 0 {
+		if delete(sh.waiters, stripe); len(sh.waiters) == 0 {
 			sh.waiters = nil
 		}
 	}
 }
 
-func (sh *shard) put(k *idlog.Key, value string, gen uint64) int32 {
+func (sh *shard) put(k *idlog.Key, stripe uint64, value string, gen uint64) int32 {
 	sh.advance(gen)
 	if _, state := sh.log.Find(k, idlog.Running|idlog.Done); state != 0 {
 		if _, state := sh.log.Find(k, idlog.Running); state != 0 {
 			sh.epoch++
-			sh.wake(k.Hash)
+			sh.wake(stripe)
 		}
 		if sh.remove(k) {
 			sh.log.Find(k, idlog.Done) // for Add

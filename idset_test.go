@@ -12,14 +12,17 @@ import (
 	"github.com/idempotency/idempotency/internal/idlog"
 )
 
-func newSet() *idSet { return &idSet{shards: new([shardCount]paddedShard)} }
+func newSet() *idSet {
+	s := NewInMemoryStore()
+	return &s.use(&s.ids).idSet
+}
 
 func TestShardsFillWholeCacheLines(t *testing.T) {
 	size := unsafe.Sizeof(paddedShard{})
 	if size%cacheLine != 0 || size > 2*cacheLine {
 		t.Errorf("a shard takes %d bytes", size)
 	}
-	if at := uintptr(unsafe.Pointer(newSet().shards)); at%cacheLine != 0 {
+	if at := uintptr(unsafe.Pointer(&newSet().shards)); at%cacheLine != 0 {
 		t.Errorf("the shards start at %#x", at)
 	}
 }
@@ -42,12 +45,11 @@ var colliding = sync.OnceValue(func() []string {
 	forms := []string{"%d", "%d", "%d", "0f8fad5b-d9cb-469f-a165-%012x", "0F8FAD5B-d9cb-469f-a165-%012x", "%064x", "%0128d", "%0129d"}
 	var ids []string
 	for n := 0; len(ids) < 256; n++ {
-		var k idlog.Key
 		id, mask := fmt.Sprintf(forms[len(ids)%len(forms)], n), uint64(shardCount-1)
-		if len(ids)%16 < 4 {
+		if len(ids)%8 < 2 {
 			mask |= 0xff00 | 1<<63
 		}
-		if k.Set(id); k.Hash&mask == 0 {
+		if idlog.Stripe(id)&mask == 0 {
 			ids = append(ids, id)
 		}
 	}

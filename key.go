@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"unicode/utf8"
+	"unsafe"
 )
 
 // Join makes one key of several parts. Distinct lists give distinct keys,
@@ -80,46 +81,45 @@ func unquote(literal string) (s string) {
 	return s
 }
 
-// A field is the way from a message to one of its strings: field indexes, and
-// deref wherever a pointer is followed.
-type field []int
+// A field is the way from a message to one of its strings: a byte offset, after
+// one for each pointer to follow. Reflection finds and checks it once; using it
+// on every message as well would cost a sixth of a delivery.
+type field struct {
+	pointers []uintptr
+	offset   uintptr
+}
 
-const deref = -1
-
-func metaIDField(message reflect.Type) field {
-	var path field
+func metaIDField(message reflect.Type) (f field) {
 	t := message
 	follow := func() {
 		if t.Kind() == reflect.Pointer {
-			path, t = append(path, deref), t.Elem()
+			f, t = field{pointers: append(f.pointers, f.offset)}, t.Elem()
 		}
 	}
 	descend := func(name string) bool {
 		if follow(); t.Kind() != reflect.Struct {
 			return false
 		}
-		f, ok := t.FieldByName(name)
-		for _, i := range f.Index {
+		named, ok := t.FieldByName(name)
+		for _, i := range named.Index {
 			follow()
-			path, t = append(path, i), t.Field(i).Type
+			f.offset, t = f.offset+t.Field(i).Offset, t.Field(i).Type
 		}
 		return ok
 	}
 	if !descend("Meta") || !descend("ID") || t.Kind() != reflect.String {
 		panic(fmt.Sprintf("idempotency: %v has no string field Meta.ID; set Guard.Key to say what identifies a message", message))
 	}
-	return path
+	return f
 }
 
 // in returns the field of the message, or "" if a pointer on the way is nil.
-func (f field) in(message reflect.Value) string {
-	v := message
-	for _, step := range f {
-		if step != deref {
-			v = v.Field(step)
-		} else if v = v.Elem(); !v.IsValid() {
+func (f *field) in(message unsafe.Pointer) string {
+	p := message
+	for _, offset := range f.pointers {
+		if p = *(*unsafe.Pointer)(unsafe.Add(p, offset)); p == nil {
 			return ""
 		}
 	}
-	return v.String()
+	return *(*string)(unsafe.Add(p, f.offset))
 }

@@ -100,32 +100,36 @@ func (s *InMemoryStore) claim(d *delivery) {
 	}
 }
 
-// finish ends d's claim. The tally changes first, while the claim protects it.
-func (s *InMemoryStore) finish(d *delivery, succeeded bool) {
-	if d.tally != 0 || d.charge != 0 {
-		s.saveTally(d, succeeded)
+// finish ends d's claim, and records the id if its handler succeeded.
+func (s *InMemoryStore) finish(d *delivery) {
+	if d.outcome != Ran {
+		s.release(d)
+		return
+	}
+	if d.tally != 0 {
+		s.forgetTally(d.id)
 	}
 	ids := s.ids.Load()
-	if open := ids.finish(d, succeeded); succeeded {
-		ids.grew(open)
-	}
+	ids.grew(ids.finish(d, true))
 }
 
-func (s *InMemoryStore) loadTally(d *delivery) {
-	var buf [8]byte
-	if value, ok := s.tallies.Load().get(d.id, buf[:0]); ok {
-		d.tally = int64(binary.BigEndian.Uint64(value))
-	}
-}
-
-func (s *InMemoryStore) saveTally(d *delivery, succeeded bool) {
-	if tally := d.tally + d.charge; succeeded || tally == 0 {
+// release ends d's claim. The tally changes first, while the claim protects it.
+func (s *InMemoryStore) release(d *delivery) {
+	if tally := d.tally + d.charge; d.tally != 0 && (tally == 0 || d.outcome == Ran) {
 		s.forgetTally(d.id)
 	} else if d.charge != 0 {
 		var buf [8]byte
 		binary.BigEndian.PutUint64(buf[:], uint64(tally))
 		tallies := s.use(&s.tallies)
 		tallies.grew(tallies.put(d.id, string(buf[:])))
+	}
+	s.ids.Load().finish(d, false)
+}
+
+func (s *InMemoryStore) loadTally(d *delivery) {
+	var buf [8]byte
+	if value, ok := s.tallies.Load().get(d.id, buf[:0]); ok {
+		d.tally = int64(binary.BigEndian.Uint64(value))
 	}
 }
 
@@ -144,7 +148,7 @@ func (s *InMemoryStore) use(p *atomic.Pointer[boundedSet]) *boundedSet {
 }
 
 func (s *InMemoryStore) create(p *atomic.Pointer[boundedSet]) *boundedSet {
-	set := &boundedSet{idSet: idSet{shards: new([shardCount]paddedShard)}}
+	set := new(boundedSet)
 	if first := s.ids.Load(); first != nil {
 		set.limits = first.limits
 	} else {

@@ -156,8 +156,7 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 		case c.Err == nil && c.State == Running:
 			d.state = running
 		case c.Err == nil && c.State == Done:
-			d.remote = nil
-			d.compare(c.Fingerprint)
+			d.state, d.remote = doneWith(c.Fingerprint, d.fingerprint), nil
 		default:
 			d.remote.unsure, d.remote.pending = true, pending
 			err = cmp.Or(err, c.Err, errNoAnswer)

@@ -52,9 +52,9 @@ func (l *Log) Find(k *Key, want State) (uint32, State) {
 	// Reusing a stale slot keeps an id that comes and goes from piling them up.
 	const none = ^uint(0)
 	stale := none
-	for i := l.home(k.Hash); ; i = l.next(i) {
+	for i := l.home(k.hash); ; i = l.next(i) {
 		b := &l.index[i]
-		for m := b.matches(tag(k.Hash)); m != 0; m &= m - 1 {
+		for m := b.matches(tag(k.hash)); m != 0; m &= m - 1 {
 			bit := uint(bits.TrailingZeros64(m))
 			place := bit>>3 | bit&1<<3
 			pos := b.pos[place]
@@ -72,11 +72,11 @@ func (l *Log) Find(k *Key, want State) (uint32, State) {
 			var same bool
 			switch k.form {
 			case formUUID:
-				same = [16]byte(e[1:]) == [16]byte(k.packed[:])
+				same = le.Uint64(e[9:]) == k.words[1] && le.Uint64(e[1:]) == k.words[0]
 			case formText:
 				same = string(e[2:][:e[1]]) == k.text
 			default:
-				same = [32]byte(e[1:]) == k.packed
+				same = [...]uint64{le.Uint64(e[1:]), le.Uint64(e[9:]), le.Uint64(e[17:]), le.Uint64(e[25:])} == k.words
 			}
 			if same {
 				return pos, State(e[0] & stateBits)
@@ -102,17 +102,49 @@ func (l *Log) fill(slot uint, hash uint64, pos uint32) {
 	}
 }
 
-func (l *Log) insert(hash uint64, pos uint32) {
-	i := l.home(hash)
-	for l.index[i].used == slots {
-		i = l.next(i)
+// enter indexes the live entries from pos to the tail. They are hashed a few
+// dozen at a time, so that the processor overlaps the reads of their buckets.
+func (l *Log) enter(pos uint32) {
+	var hashes [64]uint64
+	var places [len(hashes)]uint32
+	for pos != l.tail {
+		n, e := 0, l.at(pos)
+		for n < len(hashes) && pos != l.tail && e[0] != formPadding {
+			size := 17
+			if e[0] == byte(Done)|formUUID { // the usual entry, without the calls
+				hashes[n], places[n] = mix(le.Uint64(e[1:]), le.Uint64(e[9:])), pos
+				n++
+			} else if size = sizeOf(e); e[0]&stateBits != 0 {
+				hashes[n], places[n] = hash(e), pos
+				n++
+			}
+			pos, e = pos+uint32(size), e[size:]
+		}
+		if pos != l.tail && e[0] == formPadding {
+			pos += chunkSize - pos%chunkSize
+		}
+		for j, h := range hashes[:n] {
+			i := l.home(h)
+			for l.index[i].used >= slots {
+				i = l.next(i)
+			}
+			b := &l.index[i]
+			b.tags[b.used], b.pos[b.used] = tag(h), places[j]
+			b.used++
+		}
+		l.room -= uint32(n)
 	}
-	l.fill(i<<4|uint(l.index[i].used), hash, pos)
 }
 
+// hash is Key.hash, from an entry.
 func hash(e []byte) uint64 {
-	from, to := idSpan(e)
-	return maphash.Bytes(seed, e[from:to])
+	switch e[0] & formBits {
+	case formUUID:
+		return mix(le.Uint64(e[1:]), le.Uint64(e[9:]))
+	case formText:
+		return maphash.Bytes(seed, e[2:][:e[1]])
+	}
+	return mixWide(le.Uint64(e[1:]), le.Uint64(e[9:]), le.Uint64(e[17:]), le.Uint64(e[25:]))
 }
 
 // bucketsNeeded leaves room to grow: fourfold while that costs little, then
@@ -130,7 +162,5 @@ func (l *Log) reindex() {
 		clear(l.index)
 	}
 	l.room, l.indexed = uint32(len(l.index)*maxLoad), l.head
-	for pos, e := range l.entries(l.head, l.tail) {
-		l.insert(hash(e), pos)
-	}
+	l.enter(l.head)
 }

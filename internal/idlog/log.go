@@ -77,7 +77,7 @@ func idSpan(e []byte) (from, to int) {
 	return 1, 33
 }
 
-func size(e []byte) int {
+func sizeOf(e []byte) int {
 	_, n := idSpan(e)
 	if e[0]&valueBit != 0 {
 		n += 1 + int(e[n])
@@ -111,13 +111,15 @@ func (l *Log) Add(k *Key, s State, value string) uint32 {
 	}
 	pos, e := l.extend(total)
 	e[0] = header
-	switch k.form {
-	case formUUID:
-		*(*[16]byte)(e[1:]) = [16]byte(k.packed[:])
-	case formText:
+	if k.form == formText {
 		e[1] = byte(copy(e[2:], k.text))
-	default:
-		*(*[32]byte)(e[1:]) = k.packed
+	} else {
+		le.PutUint64(e[1:], k.words[0])
+		le.PutUint64(e[9:], k.words[1])
+		if k.form != formUUID {
+			le.PutUint64(e[17:], k.words[2])
+			le.PutUint64(e[25:], k.words[3])
+		}
 	}
 	if value != "" {
 		e[n] = byte(copy(e[n+1:], value))
@@ -125,7 +127,7 @@ func (l *Log) Add(k *Key, s State, value string) uint32 {
 	if l.room == 0 {
 		l.reindex()
 	} else {
-		l.fill(k.slot, k.Hash, pos)
+		l.fill(k.slot, k.hash, pos)
 	}
 	return pos
 }
@@ -147,9 +149,9 @@ func (l *Log) grow(n int) {
 	need := int(l.tail%chunkSize) + n + 1
 	switch {
 	case len(l.chunks) == 0:
-		l.chunks = [][]byte{make([]byte, min(max(need, 128), chunkSize))}
+		l.chunks = [][]byte{make([]byte, min(max(need, 64), chunkSize))}
 	case need <= chunkSize:
-		longer := make([]byte, min(max(need, 4*len(l.chunks[0])), chunkSize))
+		longer := make([]byte, min(max(need, 8*len(l.chunks[0])), chunkSize))
 		copy(longer, l.chunks[0])
 		l.chunks[0] = longer
 	default:
@@ -166,13 +168,13 @@ func (l *Log) Finish(pos uint32) { l.at(pos)[0] ^= stateBits }
 func (l *Log) Kill(pos uint32) {
 	e := l.at(pos)
 	e[0] &^= stateBits
-	l.bytes -= uint32(size(e))
+	l.bytes -= uint32(sizeOf(e))
 	l.live--
 }
 
 // entries yields the live entries between two positions.
-func (l *Log) entries(from, to uint32) func(func(uint32, []byte) bool) {
-	return func(yield func(uint32, []byte) bool) {
+func (l *Log) entries(from, to uint32) func(func([]byte) bool) {
+	return func(yield func([]byte) bool) {
 		var rest []byte
 		for pos := from; pos != to; {
 			if len(rest) == 0 {
@@ -182,8 +184,8 @@ func (l *Log) entries(from, to uint32) func(func(uint32, []byte) bool) {
 				pos, rest = pos+chunkSize-pos%chunkSize, nil
 				continue
 			}
-			n := size(rest)
-			if rest[0]&stateBits != 0 && !yield(pos, rest[:n]) {
+			n := sizeOf(rest)
+			if rest[0]&stateBits != 0 && !yield(rest[:n]) {
 				return
 			}
 			pos, rest = pos+uint32(n), rest[n:]
@@ -195,7 +197,7 @@ func (l *Log) entries(from, to uint32) func(func(uint32, []byte) bool) {
 // to the tail.
 func (l *Log) DropBefore(end uint32) {
 	var running [][]byte
-	for _, e := range l.entries(l.head, end) {
+	for e := range l.entries(l.head, end) {
 		l.bytes -= uint32(len(e))
 		l.live--
 		if State(e[0])&Running != 0 {
@@ -204,21 +206,20 @@ func (l *Log) DropBefore(end uint32) {
 	}
 	l.chunks = slices.Delete(l.chunks, 0, int((end-l.head&^(chunkSize-1))/chunkSize))
 	l.head = end
+	moved := l.tail
 	for _, e := range running {
-		pos := l.clone(e)
-		if l.room > 0 {
-			l.insert(hash(e), pos)
-		}
+		l.clone(e)
 	}
-	if l.room == 0 || l.head-l.indexed > MaxBytes/2 || len(l.index) > 4*l.bucketsNeeded() {
+	if int(l.room) < len(running) || l.head-l.indexed > MaxBytes/2 || len(l.index) > 4*l.bucketsNeeded() {
 		l.reindex()
+	} else {
+		l.enter(moved)
 	}
 }
 
-func (l *Log) clone(e []byte) uint32 {
-	pos, dst := l.extend(len(e))
+func (l *Log) clone(e []byte) {
+	_, dst := l.extend(len(e))
 	copy(dst, e)
-	return pos
 }
 
 // Wasteful reports whether Compact is due: the log is empty or mostly dead.
@@ -242,7 +243,7 @@ func (l *Log) Compact(marks func(yield func(*uint32) bool)) {
 	l.grow(int(old.bytes) + smallLog)
 	from := old.head
 	copyTo := func(to uint32) {
-		for _, e := range old.entries(from, to) {
+		for e := range old.entries(from, to) {
 			l.clone(e)
 		}
 		from = to

@@ -7,7 +7,7 @@ import (
 
 func find(l *Log, id string) (*Key, uint32, State) {
 	k := new(Key)
-	k.Set(id)
+	k.Set(id, Stripe(id))
 	pos, state := l.Find(k, Running|Done)
 	return k, pos, state
 }
@@ -100,6 +100,10 @@ func TestEqualBytesInOtherFormsDiffer(t *testing.T) {
 		var l Log
 		e := l.at(add(t, &l, id, Done))
 		from, to := idSpan(e)
-		add(t, &l, string(e[from:to]), Done) // the very same hash
+		k, _, _ := find(&l, string(e[from:to]))
+		k.hash = hash(e)
+		if _, state := l.Find(k, Done); state != 0 {
+			t.Errorf("the bytes that %q is kept in were taken for it", id)
+		}
 	}
 }
