@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/coarse"
 )
 
 // A backend gives the three kinds of store one shape: claim, wait, hold, finish.
@@ -16,18 +17,21 @@ type backend struct {
 	shared *sharedStore
 	local  bool // memory is the store
 
-	recordWithin time.Duration
+	grace *coarse.Timeout // bounds work that must outlive the caller's context
 }
 
 func newBackend(store Store, lease, wait time.Duration) backend {
+	b := backend{grace: coarse.New(lease)}
 	switch s := store.(type) {
 	case *InMemoryStore: // and not a type that embeds one, whose methods must be called
 		s.limits()
-		return backend{memory: s, local: true}
+		b.memory, b.local = s, true
 	case Claimer:
-		return backend{shared: newSharedStore(s, lease, wait)}
+		b.shared = newSharedStore(s, lease, wait)
+	default:
+		b.memory, b.plain = &InMemoryStore{MaxIDs: 100_000}, s
 	}
-	return backend{memory: &InMemoryStore{MaxIDs: 100_000}, plain: store, recordWithin: lease}
+	return b
 }
 
 // claim asks the store about ds: one message, or on a shared store any number.
@@ -120,10 +124,7 @@ func (b *backend) finishPlain(ctx context.Context, ds []delivery) bool {
 	ok := true
 	for i := range ds {
 		if d := &ds[i]; d.state == acquired && d.outcome == Ran {
-			ctx, cancel := detach(ctx, b.recordWithin)
-			err := b.plain.Remember(ctx, d.id)
-			cancel()
-			if err != nil {
+			if err := b.plain.Remember(b.grace.Detach(ctx), d.id); err != nil {
 				d.unrecorded(err)
 				ok = false
 			}
@@ -134,9 +135,4 @@ func (b *backend) finishPlain(ctx context.Context, ds []delivery) bool {
 
 func (d *delivery) unrecorded(cause error) {
 	d.outcome, d.err = Unrecorded, fmt.Errorf("%w: recording a success: %w", ErrUnavailable, cause)
-}
-
-// detach returns a context with the values of ctx that outlives it, up to a limit.
-func detach(ctx context.Context, limit time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), limit)
 }

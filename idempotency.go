@@ -328,9 +328,7 @@ func (w *wrapper[M]) giveUp(ctx context.Context, ms []M, ds []delivery, n int, c
 	}
 	d.outcome, d.err = Failed, cause
 	if ctx.Err() != nil { // the hook should not inherit the deadline that the handler missed
-		var cancel context.CancelFunc
-		ctx, cancel = detach(ctx, w.Lease)
-		defer cancel()
+		ctx = w.grace.Detach(ctx)
 	}
 	if err := w.DeadLetter(ctx, ms[n], cause); err != nil {
 		// The cause is only quoted: a consumer that saw ErrExhausted would stop redelivering.

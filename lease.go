@@ -9,14 +9,14 @@ import (
 	"github.com/idempotency/idempotency/internal/handoff"
 )
 
-// A lease keeps claims on a Claimer alive while their handler runs. It costs a
-// timer, and a goroutine only once the handler has run for a third of it.
+// A lease keeps claims on a Claimer alive while their handler runs. It has a
+// goroutine only once the handler has run for a quarter of it.
 type lease struct {
 	store  *sharedStore
 	claims []Claim
 	caller context.Context
 	cancel context.CancelCauseFunc // of the handler's context
-	start  *time.Timer
+	unplan func() bool             // stops that goroutine from starting
 	over   chan struct{}
 	lapsed atomic.Bool
 }
@@ -24,9 +24,8 @@ type lease struct {
 const renewalsPerLease = 3
 
 func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context, *lease) {
-	l := &lease{store: s, caller: ctx, over: make(chan struct{})}
-	now := time.Now()
-	since := now
+	l := &lease{store: s, caller: ctx, claims: make([]Claim, 0, len(ds)), over: make(chan struct{})}
+	var since time.Time
 	for i := range ds {
 		if d := &ds[i]; d.state == acquired {
 			l.claims = append(l.claims, Claim{ID: d.id, Token: d.remote.token})
@@ -41,10 +40,14 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 		ctx = handoff.With(ctx, c)
 	}
 	ctx, l.cancel = context.WithCancelCause(ctx)
-	if now.Sub(since) >= s.lease {
+	switch age := time.Since(since); {
+	case len(l.claims) == 0:
+	case age >= s.lease:
 		l.lose()
-	} else if len(l.claims) > 0 {
-		l.start = time.AfterFunc(s.lease/renewalsPerLease-now.Sub(since), func() { l.keep(since) })
+	case age > s.lease/16:
+		go l.keep(since)
+	default:
+		l.unplan = context.AfterFunc(s.early.Detach(ctx), func() { l.keep(since) })
 	}
 	return ctx, l
 }
@@ -56,19 +59,17 @@ func (l *lease) keep(since time.Time) {
 	lapse := time.AfterFunc(length-time.Since(since), l.lose)
 	defer lapse.Stop()
 	// A handler that ignores the end of its context gets one more lease of renewals.
-	for grace := renewalsPerLease; grace > 0; {
-		if l.caller.Err() != nil {
-			grace--
-		}
-		var ok bool
-		if since, ok = l.renew(); !ok {
-			break
-		}
-		lapse.Reset(length - time.Since(since))
+	for grace, ok := renewalsPerLease, true; ok; lapse.Reset(length - time.Since(since)) {
 		select {
 		case <-l.over:
 			return
 		case <-time.After(length/renewalsPerLease - time.Since(since)):
+		}
+		if l.caller.Err() != nil {
+			grace--
+		}
+		if ok = grace >= 0; ok {
+			since, ok = l.renew()
 		}
 	}
 	l.lose()
@@ -82,7 +83,7 @@ func (l *lease) renew() (asked time.Time, ok bool) {
 		for i, c := range l.claims {
 			l.claims[i] = Claim{ID: c.ID, Token: c.Token}
 		}
-		exchange(l.caller, &l.store.renewals, l.claims, nil)
+		exchange(l.caller, &l.store.renewals, l.claims, false)
 		for _, c := range l.claims {
 			if c.Err == nil && c.State == Lost {
 				return asked, false
@@ -105,8 +106,8 @@ func (l *lease) lose() {
 func (l *lease) lost() bool { return l != nil && l.lapsed.Load() }
 
 func (l *lease) end() {
-	if l.start != nil {
-		l.start.Stop()
+	if l.unplan != nil {
+		l.unplan()
 	}
 	l.cancel(nil)
 	l.lapsed.Store(true)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/coarse"
 	"github.com/idempotency/idempotency/internal/group"
 	"github.com/idempotency/idempotency/internal/handoff"
 )
@@ -17,8 +18,9 @@ import (
 // A sharedStore drives a Claimer: it groups calls and retries them.
 type sharedStore struct {
 	lease    time.Duration
-	patience time.Duration // for recording a success
-	handsOff bool          // the handler is sqlstore.WrapTx
+	patience time.Duration   // for recording a success
+	early    *coarse.Timeout // ends before a lease needs renewing
+	handsOff bool            // the handler is sqlstore.WrapTx
 
 	// Separate, so that a flood of claims cannot hold up a renewal.
 	claims, renewals, finishes group.Lane[Claim]
@@ -26,13 +28,14 @@ type sharedStore struct {
 
 func newSharedStore(store Claimer, lease, wait time.Duration) *sharedStore {
 	// A lost reply should leave time to ask again within the lease.
-	timeout := max(lease/4, 500*time.Millisecond)
+	timeout := coarse.New(max(lease/4, 500*time.Millisecond))
 	claim := func(ctx context.Context, cs []Claim) error { return store.Claim(ctx, cs, lease) }
 	renew := func(ctx context.Context, cs []Claim) error { return store.Renew(ctx, cs, lease) }
 	_, handsOff := store.(handoff.Reader)
 	return &sharedStore{
 		handsOff: handsOff,
 		lease:    lease,
+		early:    coarse.New(lease / 4),
 		patience: max(wait, lease),
 		claims:   group.Lane[Claim]{Send: distinct(claim, true), Timeout: timeout},
 		renewals: group.Lane[Claim]{Send: distinct(renew, false), Timeout: timeout},
@@ -85,23 +88,15 @@ func distinct(send func(context.Context, []Claim) error, claims bool) func(conte
 }
 
 // exchange sends cs down a lane and overwrites each with its answer or its error.
-// It gives up when leave is closed, and returns the seat that is still on its way.
-func exchange(ctx context.Context, lane *group.Lane[Claim], cs []Claim, leave <-chan struct{}) (pending <-chan struct{}) {
+// mayLeave and pending are those of Lane.Do.
+func exchange(ctx context.Context, lane *group.Lane[Claim], cs []Claim, mayLeave bool) (pending <-chan struct{}) {
 	for len(cs) > 0 {
-		part := cs[:min(len(cs), group.MaxItems)]
-		seat := lane.Join(ctx, part)
-		select {
-		case <-leave:
-			fail(cs, ctx.Err())
-			return seat.Done()
-		case <-seat.Done():
-		}
-		answers, err := seat.Result()
-		if err != nil {
+		n := min(len(cs), group.MaxItems)
+		if pending, err := lane.Do(ctx, cs[:n], mayLeave); err != nil {
 			fail(cs, err)
-			return nil
+			return pending
 		}
-		cs = cs[copy(part, answers):]
+		cs = cs[n:]
 	}
 	return nil
 }
@@ -133,7 +128,7 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 		deposit = attempt
 	}
 	asked := time.Now()
-	cs := slices.Grow(make([]Claim, 0, 1), len(ds))
+	cs := make([]Claim, 0, len(ds))
 	for i := range ds {
 		if d := &ds[i]; d.state == unknown {
 			if d.remote == nil || !d.remote.unsure {
@@ -143,7 +138,7 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 			cs = append(cs, Claim{ID: d.id, Token: d.remote.token, Add: d.remote.deposit})
 		}
 	}
-	pending := exchange(ctx, &s.claims, cs, ctx.Done())
+	pending := exchange(ctx, &s.claims, cs, true)
 	for i := range ds {
 		d := &ds[i]
 		if d.state != unknown {
@@ -173,8 +168,9 @@ func (s *sharedStore) wait(ctx context.Context, ds []delivery, timer *backoff.Ti
 	return false
 }
 
-// endings appends the requests that end the claims in ds, which then has none.
-func endings(cs []Claim, ds []delivery) []Claim {
+// endings returns the requests that end the claims in ds, which then has none.
+func endings(ds []delivery) []Claim {
+	cs := make([]Claim, 0, len(ds))
 	for i := range ds {
 		d := &ds[i]
 		if d.remote != nil && (d.state == acquired || d.remote.unsure) {
@@ -197,7 +193,7 @@ func (s *sharedStore) finish(ctx context.Context, ds []delivery, l *lease) bool 
 		// The new owner may have the record locked, which must not stall others.
 		lane = &group.Lane[Claim]{Send: lane.Send, Timeout: lane.Timeout}
 	}
-	failed := s.send(ctx, lane, endings(make([]Claim, 0, 1), ds), s.patience)
+	failed := s.send(ctx, lane, endings(ds), s.patience)
 	ok := true
 	for i := 0; i < len(ds) && len(failed) > 0; i++ {
 		if d := &ds[i]; d.state == acquired && d.id == failed[0].ID {
@@ -220,7 +216,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 			pending = cmp.Or(pending, r.pending)
 		}
 	}
-	cs := endings(nil, ds)
+	cs := endings(ds)
 	if len(cs) == 0 {
 		return
 	}
@@ -243,7 +239,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 func (s *sharedStore) send(ctx context.Context, lane *group.Lane[Claim], cs []Claim, limit time.Duration) []Claim {
 	var timer backoff.Timer
 	for {
-		exchange(ctx, lane, cs, nil)
+		exchange(ctx, lane, cs, false)
 		cs = slices.DeleteFunc(cs, func(c Claim) bool { return c.Err == nil })
 		if ctx.Err() != nil {
 			limit = min(limit, s.lease)

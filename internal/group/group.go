@@ -7,10 +7,16 @@ import (
 	"fmt"
 	"sync"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/coarse"
 )
 
 // MaxItems keeps a trip short, and within every database's limit on parameters.
 const MaxItems = 500
+
+// Handing a trip to another goroutine doubles the time of a quick one. So on an
+// idle lane whose last trip was this quick, callers make their own.
+const quickTrip = 2 * time.Millisecond
 
 // A Lane makes one trip at a time. It has a goroutine only while it has work.
 type Lane[T any] struct {
@@ -19,12 +25,13 @@ type Lane[T any] struct {
 
 	// Timeout bounds a trip. The lane then goes on without it, as some clients
 	// ignore their context.
-	Timeout time.Duration
+	Timeout *coarse.Timeout
 
 	mu    sync.Mutex
 	queue []*trip[T]
 	busy  bool
-	last  int // items in the last trip: a guess at the next
+	quick bool // the last trip was, and succeeded
+	size  int  // of the last trip: a guess at the next
 }
 
 type trip[T any] struct {
@@ -34,78 +41,113 @@ type trip[T any] struct {
 	done   chan struct{}
 }
 
-// A Seat is the place of some items on a trip.
-type Seat[T any] struct {
-	trip     *trip[T]
-	from, to int
-}
-
-// Join copies up to MaxItems items onto the next trip with room for them.
-func (l *Lane[T]) Join(ctx context.Context, items []T) Seat[T] {
+// Do sends up to MaxItems items, and overwrites them with their answers. If
+// mayLeave is set, it returns when ctx ends, with a channel that is closed when
+// the trip is over.
+func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-chan struct{}, err error) {
 	l.mu.Lock()
-	defer l.mu.Unlock()
+	idle := !l.busy
+	l.busy = true
+	if idle && l.quick {
+		l.mu.Unlock()
+		return nil, l.alone(ctx, items, mayLeave)
+	}
 	if n := len(l.queue); n == 0 || len(l.queue[n-1].items)+len(items) > MaxItems {
-		l.queue = append(l.queue, &trip[T]{values: ctx, items: make([]T, 0, max(l.last, len(items))), done: make(chan struct{})})
+		l.queue = append(l.queue, &trip[T]{values: ctx, items: make([]T, 0, max(l.size, len(items))), done: make(chan struct{})})
 	}
 	t := l.queue[len(l.queue)-1]
+	seat := len(t.items)
 	t.items = append(t.items, items...)
-	if !l.busy {
-		l.busy = true
-		go l.drive()
+	l.mu.Unlock()
+	if idle {
+		go func() { l.drive(l.next(false)) }()
 	}
-	return Seat[T]{t, len(t.items) - len(items), len(t.items)}
+
+	var leave <-chan struct{}
+	if mayLeave {
+		leave = ctx.Done()
+	}
+	select {
+	case <-leave:
+		return t.done, ctx.Err()
+	case <-t.done:
+	}
+	if t.err == nil {
+		copy(items, t.items[seat:])
+	}
+	return nil, t.err
 }
 
-// Done is closed when the trip is over.
-func (s Seat[T]) Done() <-chan struct{} { return s.trip.done }
-
-// Result waits for the trip and returns the seat's items, with their answers.
-func (s Seat[T]) Result() ([]T, error) {
-	if <-s.trip.done; s.trip.err != nil {
-		return nil, s.trip.err
+func (l *Lane[T]) alone(ctx context.Context, items []T, mayLeave bool) error {
+	tripCtx := l.Timeout.Detach(ctx)
+	quick, inTime := false, context.AfterFunc(tripCtx, func() { l.drive(l.next(false)) })
+	if mayLeave && ctx.Done() != nil {
+		var cancel context.CancelFunc
+		tripCtx, cancel = context.WithCancel(tripCtx)
+		defer cancel()
+		// An answer that is about to come is worth more than a prompt return.
+		defer context.AfterFunc(ctx, func() { time.AfterFunc(50*quickTrip, cancel) })()
 	}
-	return s.trip.items[s.from:s.to], nil
-}
-
-func (l *Lane[T]) drive() {
-	for t := l.next(); t != nil; t = l.next() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(t.values), l.Timeout)
-		inTime := context.AfterFunc(ctx, func() {
-			l.fail(t, fmt.Errorf("no answer in %v: %w", l.Timeout, ctx.Err()))
-			l.drive()
-		})
-		err := l.Send(ctx, t.items)
-		ours := inTime()
-		cancel()
-		if !ours {
-			return
+	defer func() {
+		if inTime() {
+			if t := l.next(quick); t != nil {
+				go l.drive(t)
+			}
 		}
-		t.err = err
-		close(t.done)
+	}()
+	start := time.Now()
+	err := l.Send(tripCtx, items)
+	quick = err == nil && time.Since(start) < quickTrip
+	return err
+}
+
+// drive makes trips, from t on, until none is queued.
+func (l *Lane[T]) drive(t *trip[T]) {
+	for t != nil {
+		t = l.make(t)
 	}
+}
+
+// make makes a trip and returns the next, unless it took too long.
+func (l *Lane[T]) make(t *trip[T]) *trip[T] {
+	ctx := l.Timeout.Detach(t.values)
+	inTime := context.AfterFunc(ctx, func() {
+		l.fail(t, fmt.Errorf("the store did not answer: %w", ctx.Err()))
+		l.drive(l.next(false))
+	})
+	start := time.Now()
+	err := l.Send(ctx, t.items)
+	if !inTime() {
+		return nil
+	}
+	next := l.next(err == nil && time.Since(start) < quickTrip)
+	t.err = err
+	close(t.done)
+	return next
 }
 
 // fail ends a trip that timed out, and the queue behind it: each of those could
 // take as long, and no caller should wait for the sum.
 func (l *Lane[T]) fail(t *trip[T], err error) {
 	l.mu.Lock()
-	trips := append(l.queue, t) //nolint:gocritic // the queue is given up
+	queue := l.queue
 	l.queue = nil
 	l.mu.Unlock()
-	for _, t := range trips {
+	for _, t := range append(queue, t) {
 		t.err = err
 		close(t.done)
 	}
 }
 
-func (l *Lane[T]) next() *trip[T] {
+// next takes a trip off the queue, or leaves the lane idle.
+func (l *Lane[T]) next(quick bool) *trip[T] {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.busy = len(l.queue) > 0; !l.busy {
+	if l.quick, l.busy = quick, len(l.queue) > 0; !l.busy {
 		return nil
 	}
 	t := l.queue[0]
 	l.queue[0] = nil
-	l.queue, l.last = l.queue[1:], len(t.items)
+	l.queue, l.size = l.queue[1:], len(t.items)
 	return t
 }
