@@ -1,0 +1,78 @@
+// Package setup holds what the shared stores' constructors have in common.
+package setup
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/short"
+)
+
+var validNamespace = regexp.MustCompile(`^[A-Za-z0-9._-]{1,128}$`)
+
+// Check validates a namespace and a TTL, and returns the retention in milliseconds.
+func Check(namespace string, ttl time.Duration) (int64, error) {
+	if !validNamespace.MatchString(namespace) {
+		return 0, fmt.Errorf("the namespace %q must name the consumer in 1 to 128 letters, digits, '.', '_' or '-'", namespace)
+	}
+	if ttl < 0 {
+		return 0, fmt.Errorf("the TTL is %v; make it positive, or 0 for 24 hours", ttl)
+	}
+	return Millis(cmp.Or(ttl, 24*time.Hour)), nil
+}
+
+// Millis rounds up, and adds one for the server's clock, which rounds down.
+func Millis(d time.Duration) int64 { return int64((d-1)/time.Millisecond) + 2 }
+
+// Probe takes a made-up id through its life, so that a missing permission, a
+// read-only replica, an old server or a wrong column shows before any message.
+func Probe(ctx context.Context, store idempotency.Claimer) error {
+	id := (rand.Text() + strings.Repeat("\x00\xff", short.Max))[:short.Verbatim]
+	claims := []idempotency.Claim{{ID: id + "long", Token: 1<<62 + 1, Add: 1, Fingerprint: id}}
+	c := &claims[0]
+	claim := func(want idempotency.ClaimState) error {
+		if err := errors.Join(store.Claim(ctx, claims, time.Minute), c.Err); err != nil {
+			return err
+		}
+		if c.State != want || c.Fingerprint != id {
+			return errors.New("a test record did not read back as it was written")
+		}
+		return nil
+	}
+	for range 2 { // the second time, the claim has to recognize itself
+		if err := claim(idempotency.Acquired); err != nil {
+			return err
+		}
+	}
+	c.State = idempotency.Done
+	if err := errors.Join(store.Finish(ctx, claims), c.Err); err != nil {
+		return err
+	}
+	return errors.Join(claim(idempotency.Done), store.Forget(ctx, c.ID))
+}
+
+// A driver that cannot parse its address may quote it whole.
+var password = regexp.MustCompile(`(?is)(://[^:/@\s]*:).*(@)|(\b[\w.-]+:)\S*(@(?:tcp|unix)\()|(password\s*=\s*)(?:'[^']*'|[^\s&]*)`)
+
+// Wrap prefixes err with a package's name, and hides any password in its text.
+func Wrap(pkg string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &redacted{pkg + ": " + password.ReplaceAllString(err.Error(), "$1$3${5}xxxxx$2$4"), err}
+}
+
+type redacted struct {
+	text  string
+	cause error
+}
+
+func (e *redacted) Error() string { return e.text }
+func (e *redacted) Unwrap() error { return e.cause }

@@ -1,0 +1,91 @@
+package sqlstore
+
+import (
+	"context"
+	"encoding/hex"
+	"strconv"
+	"strings"
+)
+
+// On PostgreSQL, the two steps that every message takes are one statement each,
+// whose text does not depend on the number of ids. Arrays travel as text, which
+// every driver can send. Each sits in a subquery that hides its length, or the
+// server would plan the statement afresh for every call.
+
+// A first claim does not wait for the disk. If the server crashes before its
+// next flush, the claim is gone, and a copy can run beside its owner.
+const (
+	newClaim = `1, 'open', token, tally, NULL, {now} + $5, {now} + $6`
+	unsynced = `(SELECT set_config('synchronous_commit', 'off', true)) = 'off'`
+	lookUp   = `FROM {table} WHERE id = asked.id AND namespace = $1`
+)
+
+const insertManySQL = `WITH asked AS (
+  SELECT * FROM unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bigint[]), (SELECT $4::text::bigint[])) AS a(id, token, tally)
+), found AS (
+  SELECT r.* FROM asked, LATERAL (SELECT ` + readColumns + ` ` + lookUp + ` LIMIT 1) r
+), made AS (
+  INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + ` FROM asked
+  WHERE id NOT IN (SELECT id FROM found) AND ` + unsynced + `
+  ON CONFLICT DO NOTHING RETURNING ` + readColumns + `
+) SELECT * FROM found UNION ALL SELECT * FROM made`
+
+// For one id, arrays and returned rows would add a quarter to the time.
+const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + `
+FROM (VALUES ($2::bytea, $3::bigint, $4::bigint)) AS asked(id, token, tally)
+WHERE NOT EXISTS (SELECT ` + lookUp + `) AND ` + unsynced + ` ON CONFLICT DO NOTHING`
+
+// Leaving purge_at as the claim set it spares the update all index writes.
+func recordSQL(asked string) string {
+	return `INSERT INTO {table} AS r ` + allColumns + `
+SELECT id, $1, 1, 'done', 0, 0, fingerprint, {now} + $4, {now} + $4 FROM ` + asked + ` AS asked(id, fingerprint)
+ON CONFLICT (id, namespace) DO UPDATE SET ` + nowDone + `, fingerprint = excluded.fingerprint,
+  held_until = excluded.held_until, purge_at = GREATEST(r.purge_at, excluded.purge_at)`
+}
+
+type postgresSQL struct{ insertOne, insertMany, recordOne, recordMany string }
+
+func newPostgresSQL(words *strings.Replacer) postgresSQL {
+	return postgresSQL{
+		insertOne:  words.Replace(insertOneSQL),
+		insertMany: words.Replace(insertManySQL),
+		recordOne:  words.Replace(recordSQL("(VALUES ($2::bytea, $3::bytea))")),
+		recordMany: words.Replace(recordSQL("unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bytea[]))")),
+	}
+}
+
+func (s *Store) insertPostgres(ctx context.Context, rs []request, lease int64) error {
+	if r := rs[0]; len(rs) == 1 {
+		n, err := s.execSQL(ctx, s.postgres.insertOne, []any{s.namespace, r.id, r.Token, r.Add, lease, lease + s.retention})
+		if err != nil {
+			return err
+		}
+		return s.afterInsert(ctx, rs, n == 1, lease)
+	}
+	tokens := array(rs, func(b []byte, r request) []byte { return strconv.AppendInt(b, r.Token, 10) })
+	adds := array(rs, func(b []byte, r request) []byte { return strconv.AppendInt(b, r.Add, 10) })
+	return s.readSQL(ctx, rs, s.postgres.insertMany, []any{s.namespace, array(rs, appendID), tokens, adds, lease, lease + s.retention})
+}
+
+func (s *Store) recordPostgres(ctx context.Context, rs []request) (err error) {
+	if len(rs) == 1 {
+		_, err = s.execSQL(ctx, s.postgres.recordOne, []any{s.namespace, rs[0].id, []byte(rs[0].Fingerprint), s.retention})
+		return err
+	}
+	fingerprints := array(rs, func(b []byte, r request) []byte { return appendBytea(b, []byte(r.Fingerprint)) })
+	_, err = s.execSQL(ctx, s.postgres.recordMany, []any{s.namespace, array(rs, appendID), fingerprints, s.retention})
+	return err
+}
+
+func array(rs []request, element func([]byte, request) []byte) string {
+	b := []byte{'{'}
+	for _, r := range rs {
+		b = append(element(b, r), ',')
+	}
+	b[len(b)-1] = '}'
+	return string(b)
+}
+
+func appendID(b []byte, r request) []byte { return appendBytea(b, r.id) }
+
+func appendBytea(b, value []byte) []byte { return hex.AppendEncode(append(b, `\\x`...), value) }
