@@ -191,3 +191,14 @@ func TestSettingsAreCopied(t *testing.T) {
 	wantResults(t, h, "", nil)
 	wantResults(t, g.Wrap(succeed), "", idempotency.ErrNoKey)
 }
+
+func TestPermanent(t *testing.T) {
+	for err, want := range map[error]bool{
+		idempotency.ErrNoKey: true, idempotency.ErrIDReused: true, errors.Join(errBoom, idempotency.ErrExhausted): true,
+		idempotency.ErrInFlight: false, idempotency.ErrUnavailable: false, idempotency.ErrLeaseLost: false, errBoom: false, nil: false,
+	} {
+		if idempotency.Permanent(err) != want {
+			t.Errorf("Permanent(%v) is not %v", err, want)
+		}
+	}
+}

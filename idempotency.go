@@ -31,37 +31,6 @@ import (
 	"github.com/idempotency/idempotency/internal/short"
 )
 
-// Redelivering the message later cures these errors. Test with [errors.Is].
-var (
-	// ErrInFlight means that a copy was still running when the wait ended.
-	ErrInFlight = errors.New("idempotency: another copy of the message is running, or the handler is wrapped twice on one store")
-
-	// ErrUnavailable means that the store could not answer, so the handler did
-	// not run. The error also wraps the cause.
-	ErrUnavailable = errors.New("idempotency: the store is unavailable")
-
-	// ErrLeaseLost is the [context.Cause] of a handler's context when its claim
-	// may have lapsed. If the handler then fails, the error wraps this too.
-	ErrLeaseLost = errors.New("idempotency: the claim's lease was lost")
-)
-
-// Redelivering does not cure these errors: park the message.
-var (
-	// ErrNoKey means that [Guard.RequireKey] is set and the message has no key.
-	ErrNoKey = errors.New("idempotency: the message has no key")
-
-	// ErrIDReused means that the key is done with another [Guard.Fingerprint].
-	ErrIDReused = errors.New("idempotency: the message's id was used before for other content")
-
-	// ErrExhausted means that the message has failed [Guard.MaxAttempts] times.
-	ErrExhausted = errors.New("idempotency: the message has used up its attempts")
-)
-
-var (
-	errPanicked = errors.New("idempotency: the handler or a hook panicked or ended its goroutine")
-	errLate     = errors.New("the lease ran out before the handler could start")
-)
-
 // Wrap returns a handler that runs handler once for each value of the message's
 // string field Meta.ID. M is a struct or a pointer to one; for other messages,
 // set [Guard.Key].
