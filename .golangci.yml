@@ -1,0 +1,15 @@
+version: "2"
+linters:
+  default: standard
+  enable: [errorlint, gocritic, misspell, nolintlint, revive, rowserrcheck, unconvert]
+  settings:
+    errcheck:
+      exclude-functions:
+        - (*database/sql.Tx).Rollback
+  exclusions:
+    presets: [std-error-handling]
+formatters:
+  enable: [gofmt]
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
