@@ -3,6 +3,7 @@ package idempotency
 import (
 	"context"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/idempotency/idempotency/internal/backoff"
@@ -34,15 +35,29 @@ func newBackend(store Store, lease, wait time.Duration) backend {
 	return b
 }
 
-// claim asks the store about ds: one message, or on a shared store any number.
-// Those that get no answer stay unknown, and the error says why.
-func (b *backend) claim(ctx context.Context, ds []delivery) error {
-	if b.shared != nil {
-		return b.shared.claim(ctx, ds)
+// reach returns how many messages claim can take at once.
+func (b *backend) reach() int {
+	switch {
+	case b.shared != nil:
+		return math.MaxInt
+	case b.local:
+		return claimAhead
 	}
-	b.memory.claim(&ds[0])
-	if b.plain != nil && ds[0].state == acquired {
-		return b.askPlain(ctx, &ds[0])
+	return 1
+}
+
+// claim asks the store about those of ds that are unknown. Any that get no
+// answer stay so, and the error says why.
+func (b *backend) claim(ctx context.Context, ds []delivery) error {
+	switch d := &ds[0]; {
+	case b.shared != nil:
+		return b.shared.claim(ctx, ds)
+	case len(ds) > 1:
+		b.memory.claimAll(ds)
+	case d.state == unknown:
+		if b.memory.claim(d); b.plain != nil && d.state == acquired {
+			return b.askPlain(ctx, d)
+		}
 	}
 	return nil
 }

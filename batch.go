@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/maphash"
 	"math/bits"
 	"slices"
 	"sync"
 
 	"github.com/idempotency/idempotency/internal/handoff"
+	"github.com/idempotency/idempotency/internal/idlog"
 )
 
 // WrapBatch is [Guard.Wrap] for a handler of many messages at a time.
@@ -96,21 +96,16 @@ func (w *wrapper[M]) deliverSome(ctx context.Context, ms []M, ds []delivery) (in
 func (w *wrapper[M]) claimLeading(ctx context.Context, ds []delivery) (split, asked int, err error) {
 	keep := 0 // stays 0 if a plain store panics
 	defer func() { w.abandon(ctx, ds[keep:asked]) }()
-	if w.shared != nil {
-		asked, err = len(ds), w.claim(ctx, ds)
-	}
 	var held heldIDs
 	for ; split < len(ds); split++ {
 		d := &ds[split]
 		if split == asked {
-			if d.state == unknown {
-				err = w.claim(ctx, ds[split:split+1])
-			}
-			asked++
+			asked += min(w.reach(), len(ds)-split)
+			err = w.claim(ctx, ds[split:asked])
 		}
 		if d.state == running && w.OnDuplicate == nil {
 			// A repeat within the batch is finished when its first copy is.
-			if first := held.find(ds[:split], d.id); first != nil && doneWith(first.fingerprint, d.fingerprint) == done {
+			if first := held.find(ds[:split], d); first != nil && doneWith(first.fingerprint, d.fingerprint) == done {
 				d.state = done
 			}
 		}
@@ -158,28 +153,33 @@ func (w *wrapper[M]) callBatch(ctx context.Context, ms []M, ds []delivery, count
 // heldIDs finds a batch's own claims by id. It indexes them only when asked, and
 // is not a map because filling one would cost a third as much as the claims.
 type heldIDs struct {
-	seed    maphash.Seed
 	slots   []int32 // 1 + a position in the batch; 0 if free
 	indexed int
 }
 
-// find looks in ds, which starts with the ds of the last call.
-func (h *heldIDs) find(ds []delivery, id string) *delivery {
+// find looks for repeat's id in ds, which starts with the ds of the last call.
+func (h *heldIDs) find(ds []delivery, repeat *delivery) *delivery {
 	if 2*len(ds) >= len(h.slots) {
-		*h = heldIDs{seed: maphash.MakeSeed(), slots: make([]int32, 1<<bits.Len(uint(min(16*len(ds), 2*cap(ds)))))}
+		*h = heldIDs{slots: make([]int32, 1<<bits.Len(uint(min(64*len(ds), 2*cap(ds)))))}
 	}
 	mask := uint64(len(h.slots) - 1)
+	home := func(d *delivery) uint64 {
+		if d.ticket.stripe == 0 {
+			return idlog.Stripe(d.id) & mask
+		}
+		return d.ticket.stripe & mask
+	}
 	for ; h.indexed < len(ds); h.indexed++ {
 		if d := &ds[h.indexed]; d.state == acquired {
-			i := maphash.String(h.seed, d.id) & mask
+			i := home(d)
 			for h.slots[i] != 0 {
 				i = (i + 1) & mask
 			}
 			h.slots[i] = int32(h.indexed + 1)
 		}
 	}
-	for i := maphash.String(h.seed, id) & mask; h.slots[i] != 0; i = (i + 1) & mask {
-		if d := &ds[h.slots[i]-1]; d.id == id {
+	for i := home(repeat); h.slots[i] != 0; i = (i + 1) & mask {
+		if d := &ds[h.slots[i]-1]; d.id == repeat.id {
 			return d
 		}
 	}

@@ -33,6 +33,24 @@ func traffic(n int) []envelope {
 	return ms
 }
 
+// feed delivers one envelope again and again with each id. A slice of envelopes
+// would push every contender's table out of the cache.
+func feed(b *testing.B, h handler, ids []string) {
+	ms := make([]envelope, 1)
+	for _, ms[0].Meta.ID = range ids {
+		if err := h(context.Background(), ms[0]); err != nil {
+			b.Error(err)
+		}
+	}
+}
+
+func trafficIDs(n int) (ids []string) {
+	for _, m := range traffic(n) {
+		ids = append(ids, m.Meta.ID)
+	}
+	return ids
+}
+
 // mapWrap is check, run, record over some locked maps.
 func mapWrap(stripes uint64, h handler) handler {
 	seed := maphash.MakeSeed()
@@ -81,18 +99,18 @@ func perMessage(b *testing.B, messages int) {
 
 func BenchmarkFromEmpty(b *testing.B) {
 	for _, load := range []struct{ messages, goroutines int }{{1e6, 1}, {1e6, 2}, {1e4, 1}} {
-		ms := traffic(load.messages)
+		ids := trafficIDs(load.messages)
 		for _, c := range contenders {
 			b.Run(fmt.Sprintf("messages=%d/goroutines=%d/%s", load.messages, load.goroutines, c.name), func(b *testing.B) {
 				for b.Loop() {
-					h, share := c.wrap(), len(ms)/load.goroutines
+					h, share := c.wrap(), len(ids)/load.goroutines
 					var wg sync.WaitGroup
 					for g := range load.goroutines {
-						wg.Go(func() { deliverAll(b, h, ms[g*share:][:share]) })
+						wg.Go(func() { feed(b, h, ids[g*share:][:share]) })
 					}
 					wg.Wait()
 				}
-				perMessage(b, len(ms))
+				perMessage(b, len(ids))
 			})
 		}
 	}
@@ -102,32 +120,14 @@ func BenchmarkDuplicates(b *testing.B) {
 	for _, n := range []int{1e3, 1e6} {
 		for _, c := range contenders {
 			b.Run(fmt.Sprintf("messages=%d/%s", n, c.name), func(b *testing.B) {
-				h, copies := c.wrap(), traffic(n)
-				deliverAll(b, h, traffic(n))
+				h, copies := c.wrap(), trafficIDs(n)
+				feed(b, h, trafficIDs(n))
 				for b.Loop() {
-					deliverAll(b, h, copies)
+					feed(b, h, copies)
 				}
 				perMessage(b, n)
 			})
 		}
-	}
-}
-
-func BenchmarkBatch(b *testing.B) {
-	ms := traffic(1e6)
-	for _, size := range []int{10, 1000, 100_000} {
-		b.Run(fmt.Sprintf("size=%d", size), func(b *testing.B) {
-			for b.Loop() {
-				h := idempotency.Guard[envelope]{Store: idempotency.NewInMemoryStore()}.WrapBatch(
-					func(_ context.Context, ms []envelope) (int, error) { return len(ms), nil })
-				for i := 0; i < len(ms); i += size {
-					if _, err := h(context.Background(), ms[i:i+size]); err != nil {
-						b.Fatal(err)
-					}
-				}
-			}
-			perMessage(b, len(ms))
-		})
 	}
 }
 
@@ -140,7 +140,7 @@ func BenchmarkHeap(b *testing.B) {
 			for b.Loop() {
 				r, before, h := rand.New(rand.NewPCG(1, 2)), heapBytes(), c.wrap()
 				for range n {
-					deliverAll(b, h, []envelope{message(uuid(r))})
+					feed(b, h, []string{uuid(r)})
 				}
 				b.ReportMetric(float64(heapBytes()-before)/n, "B/id")
 				runtime.KeepAlive(h)

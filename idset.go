@@ -20,6 +20,7 @@ package idempotency
 
 import (
 	"math"
+	"math/bits"
 	"slices"
 	"sort"
 	"sync"
@@ -112,23 +113,57 @@ func (s *idSet) remove(id string) {
 // claim gives d a running entry, unless its id has an entry already.
 func (s *idSet) claim(d *delivery) {
 	var k idlog.Key
-	stripe := idlog.Stripe(d.id)
-	k.Set(d.id, stripe)
-	sh := s.lock(stripe)
-	pos, state := sh.log.Find(&k, idlog.Running|idlog.Done)
-	if state == idlog.Running {
-		if pos, state = sh.log.Find(&k, idlog.Done); state == 0 {
-			d.state = running
-		}
-	} else if state == 0 {
-		sh.advance(s.gen.Load())
-		d.state, d.ticket = acquired, ticket{stripe, sh.log.Add(&k, idlog.Running, d.fingerprint), sh.epoch}
+	d.ticket.stripe = idlog.Stripe(d.id)
+	k.Set(d.id, d.ticket.stripe)
+	s.claimKey(d, &k)
+}
+
+// claimAhead is how many claims of a batch wait for memory together.
+const claimAhead = 16
+
+// claimAll is claim for the unknown ones among up to claimAhead deliveries. In a
+// large set, half a claim's time goes on one cache miss, so it starts them all
+// first. Only here are several locks held at once, and they are taken in order.
+func (s *idSet) claimAll(ds []delivery) {
+	var keys [claimAhead]idlog.Key
+	var shards uint64
+	for i := range ds {
+		d := &ds[i]
+		d.ticket.stripe = idlog.Stripe(d.id)
+		keys[i].Set(d.id, d.ticket.stripe)
+		shards |= 1 << (d.ticket.stripe % shardCount)
 	}
-	if state == idlog.Done {
-		d.state = done
-		if d.fingerprint != "" {
-			d.state = doneWith(sh.log.Value(pos), d.fingerprint)
+	for rest := shards; rest != 0; rest &= rest - 1 {
+		s.shards[bits.TrailingZeros64(rest)].mu.Lock()
+	}
+	for i := range ds {
+		s.shards[ds[i].ticket.stripe%shardCount].log.Prefetch(&keys[i])
+	}
+	for rest := shards; rest != 0; rest &= rest - 1 {
+		s.shards[bits.TrailingZeros64(rest)].mu.Unlock()
+	}
+	for i := range ds {
+		if ds[i].state == unknown {
+			s.claimKey(&ds[i], &keys[i])
 		}
+	}
+}
+
+func (s *idSet) claimKey(d *delivery, k *idlog.Key) {
+	sh := s.lock(d.ticket.stripe)
+	pos, state := sh.log.Find(k, idlog.Running|idlog.Done)
+	if state == idlog.Running { // Remember may have added a done entry beside it
+		d.state = running
+		pos, state = sh.log.Find(k, idlog.Done)
+	}
+	switch {
+	case state == idlog.Done && d.fingerprint == "":
+		d.state = done
+	case state == idlog.Done:
+		d.state = doneWith(sh.log.Value(pos), d.fingerprint)
+	case d.state != running:
+		sh.advance(s.gen.Load())
+		d.state, d.ticket.pos, d.ticket.epoch = acquired, sh.log.Add(k, idlog.Running, d.fingerprint), sh.epoch
 	}
 	sh.mu.Unlock()
 }
@@ -248,10 +283,11 @@ func (sh *shard) shrink() {
 	}
 	sh.epoch++
 	sh.closed = append([]span(nil), sh.closed...)
-	sh.log.Compact(func(yield func(*uint32) bool) {
-		for i := 0; i < len(sh.closed) && yield(&sh.closed[i].end); i++ {
-		}
-	})
+	marks := make([]*uint32, len(sh.closed))
+	for i := range marks {
+		marks[i] = &sh.closed[i].end
+	}
+	sh.log.Compact(marks)
 }
 
 // each visits the shards, each locked in turn and brought up to date.

@@ -100,6 +100,15 @@ func (s *InMemoryStore) claim(d *delivery) {
 	}
 }
 
+func (s *InMemoryStore) claimAll(ds []delivery) {
+	s.use(&s.ids).claimAll(ds)
+	for i := 0; i < len(ds) && s.tallies.Load() != nil; i++ {
+		if ds[i].state == acquired {
+			s.loadTally(&ds[i])
+		}
+	}
+}
+
 // finish ends d's claim, and records the id if its handler succeeded.
 func (s *InMemoryStore) finish(d *delivery) {
 	if d.outcome != Ran {

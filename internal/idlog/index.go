@@ -92,6 +92,13 @@ func (l *Log) Find(k *Key, want State) (uint32, State) {
 	}
 }
 
+// Prefetch starts to load the bucket that Find will read for k.
+func (l *Log) Prefetch(k *Key) {
+	if len(l.index) > 0 {
+		k.slot = uint(l.index[l.home(k.hash)].used) // any use keeps the load; Find overwrites it
+	}
+}
+
 // fill points a stale slot, or a bucket's next free one, at pos.
 func (l *Log) fill(slot uint, hash uint64, pos uint32) {
 	b, place := &l.index[slot>>4], uint32(slot&15)

@@ -228,8 +228,8 @@ func (l *Log) Wasteful() bool {
 }
 
 // Compact gives back the space of dead entries. The live ones keep their order
-// but not their positions. marks yields positions, in order, to keep up to date.
-func (l *Log) Compact(marks func(yield func(*uint32) bool)) {
+// but not their positions. It keeps the marks, ascending positions, up to date.
+func (l *Log) Compact(marks []*uint32) {
 	start := l.tail &^ (chunkSize - 1)
 	old := *l
 	*l = Log{head: start, tail: start}
@@ -248,7 +248,7 @@ func (l *Log) Compact(marks func(yield func(*uint32) bool)) {
 		}
 		from = to
 	}
-	for mark := range marks {
+	for _, mark := range marks {
 		copyTo(*mark)
 		*mark = l.tail
 	}

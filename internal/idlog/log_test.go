@@ -26,22 +26,19 @@ func TestPositionsWrap(t *testing.T) {
 	for _, compact := range []bool{false, true} {
 		l := &Log{head: start, tail: start}
 		add(t, l, "running", Running)
-		var marks []uint32
+		var marks []*uint32
 		for i := range 40 * step {
 			add(t, l, fmt.Sprint(i), Done)
 			if (i+1)%step != 0 {
 				continue
 			}
-			if marks = append(marks, l.End()); len(marks) > window/step {
-				l.DropBefore(marks[0])
+			end := l.End()
+			if marks = append(marks, &end); len(marks) > window/step {
+				l.DropBefore(*marks[0])
 				marks = marks[1:]
 			}
 			if compact {
-				l.Compact(func(yield func(*uint32) bool) {
-					for j := range marks {
-						yield(&marks[j])
-					}
-				})
+				l.Compact(marks)
 			}
 			for j := max(0, i-2*window); j <= i; j++ {
 				_, pos, state := find(l, fmt.Sprint(j))

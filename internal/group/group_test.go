@@ -1,0 +1,78 @@
+package group
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/coarse"
+)
+
+// An item is how long its trip takes; the answer is the size of the trip.
+func newLane(heedContext bool) *Lane[time.Duration] {
+	return &Lane[time.Duration]{Timeout: coarse.New(time.Minute), Send: func(ctx context.Context, items []time.Duration) error {
+		if !heedContext {
+			ctx = context.Background()
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(items[0]):
+		}
+		for i := range items {
+			items[i] = time.Duration(len(items))
+		}
+		return nil
+	}}
+}
+
+func do(ctx context.Context, l *Lane[time.Duration], takes time.Duration) (size int, err error) {
+	items := []time.Duration{takes}
+	_, err = l.Do(ctx, items, true)
+	return int(items[0]), err
+}
+
+func TestArrivalsJoinTheNextTrip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, sizes := newLane(true), make([]int, MaxItems+3)
+		var wg sync.WaitGroup
+		for i := range sizes {
+			wg.Go(func() { sizes[i], _ = do(t.Context(), l, time.Second) })
+			synctest.Wait()
+		}
+		if wg.Wait(); sizes[0] != 1 || sizes[1] != MaxItems || sizes[MaxItems+1] != 2 {
+			t.Errorf("the trips had %d, %d and %d items", sizes[0], sizes[1], sizes[MaxItems+1])
+		}
+	})
+}
+
+func TestCallerLeavesItsOwnTrip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLane(true)
+		_, _ = do(t.Context(), l, 0)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		start := time.Now()
+		if _, err := do(ctx, l, time.Hour); !errors.Is(err, context.Canceled) || time.Since(start) > 2*time.Second {
+			t.Errorf("returned %v after %v", err, time.Since(start))
+		}
+	})
+}
+
+func TestLaneOutlivesAHungOwnTrip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLane(false)
+		_, _ = do(t.Context(), l, 0)
+		var wg sync.WaitGroup
+		wg.Go(func() { _, _ = do(t.Context(), l, time.Hour) })
+		synctest.Wait()
+		start := time.Now()
+		if size, err := do(t.Context(), l, 0); size != 1 || err != nil || time.Since(start) > 2*time.Minute {
+			t.Errorf("returned %d, %v after %v", size, err, time.Since(start))
+		}
+		wg.Wait()
+	})
+}
