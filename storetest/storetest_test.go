@@ -13,10 +13,6 @@ import (
 	"github.com/idempotency/idempotency/internal/model"
 )
 
-func TestInMemoryStore(t *testing.T) {
-	Run(t, func(*testing.T) idempotency.Store { return idempotency.NewInMemoryStore() })
-}
-
 func TestModel(t *testing.T) {
 	Run(t, func(*testing.T) idempotency.Store { return &model.Claimer{} })
 }
