@@ -221,9 +221,16 @@ func (b *boundedSet) maintain(open int32) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.closeGeneration()
-	for c := b.count(); c.inOldest > 0 && (c.all-c.inOldest >= b.maxIDs || c.fullest > b.shardBytes); c = b.count() {
+	b.evict()
+}
+
+// evict follows the closing of a generation. It returns the number of ids left.
+func (b *boundedSet) evict() int {
+	c := b.count()
+	for ; c.inOldest > 0 && (c.all-c.inOldest >= b.maxIDs || c.fullest > b.shardBytes); c = b.count() {
 		b.evicted.Add(uint64(b.drop(c.oldest)))
 	}
+	return c.all
 }
 
 // startTimer holds the set weakly, so that an abandoned store is collected. It
@@ -257,7 +264,7 @@ func (b *boundedSet) expire() {
 	}
 	// In this order, an id that the count misses starts the timer itself.
 	b.ticking.Store(false)
-	if b.count().all > 0 {
+	if b.evict() > 0 {
 		b.startTimer()
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -208,4 +209,17 @@ func TestStoreIsUsableAcrossBubbles(t *testing.T) {
 			store.Purge()
 		})
 	}
+}
+
+func TestSlowTrafficIsBoundedToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store := &idempotency.InMemoryStore{MaxIDs: 100}
+		for ms := range slices.Chunk(traffic(10_000), 250) {
+			deliverAll(t, idempotency.Wrap(store, succeed), ms)
+			time.Sleep(30 * time.Minute)
+		}
+		if n := store.Len(); n < 100 || n >= 2*100+4096 {
+			t.Errorf("Len is %d", n)
+		}
+	})
 }
