@@ -45,17 +45,20 @@ func (w *wrapper[M]) deliverBatch(ctx context.Context, ms []M) (pos int, err err
 		*buf = ds[:0]
 		deliveries.Put(buf)
 	}()
-	for i := range ms {
-		w.identify(&ms[i], &ds[i])
-	}
 	if w.Observe != nil {
 		defer w.report(ctx, ds)
+	}
+	for i := range ms {
+		w.identify(&ms[i], &ds[i])
 	}
 	for window := len(ms); pos < len(ms) && err == nil; {
 		end := pos + min(window, len(ms)-pos)
 		var n int
 		n, err = w.deliverSome(ctx, ms[pos:end], ds[pos:end])
 		pos, window = pos+n, max(2*n, minWindow)
+		if err == nil && pos < len(ms) {
+			err = ctx.Err() // or the rest would be charged for a deadline that they never had
+		}
 	}
 	return pos, err
 }
@@ -76,7 +79,7 @@ func (w *wrapper[M]) deliverSome(ctx context.Context, ms []M, ds []delivery) (in
 			split, storeErr, err = n, nil, nil
 		}
 	}
-	if err == nil && n == split && n < len(ds) {
+	if err == nil && n == split && n < len(ds) && (n == 0 || ctx.Err() == nil) {
 		if ds[n].state == running || ds[n].state == acquired {
 			ds[n].reset() // the answer is stale, or the claim was given back
 			storeErr = nil

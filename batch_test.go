@@ -255,3 +255,17 @@ func TestOverlappingBatches(t *testing.T) {
 		})
 	}
 }
+
+func TestMissedDeadlineEndsTheBatch(t *testing.T) {
+	eachCountingStore(t, func(t *testing.T, store idempotency.Store) {
+		var box letterbox
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		n, err := guard{Store: store, MaxAttempts: 1, DeadLetter: box.take}.WrapBatch(func(ctx context.Context, ms []envelope) (int, error) {
+			return 0, untilCancelled(ctx, ms[0])
+		})(ctx, batch("slow b c"))
+		wantIs(t, err, context.DeadlineExceeded)
+		wantEqual(t, "finished", n, 1)
+		wantEqual(t, "dead letters", len(box.causes), 1)
+	})
+}

@@ -34,6 +34,9 @@ func order(id, data string) (e Envelope) {
 }
 
 func charge(_ context.Context, e Envelope) error {
+	if len(e.Data) == 0 {
+		return errors.New("no amount")
+	}
 	fmt.Println("charged", string(e.Data))
 	return nil
 }
@@ -194,10 +197,9 @@ func ExampleGuard_WrapBatch() {
 	guard := idempotency.Guard[Envelope]{Store: idempotency.NewInMemoryStore()}
 	h := guard.WrapBatch(func(ctx context.Context, batch []Envelope) (int, error) {
 		for i, e := range batch {
-			if len(e.Data) == 0 {
-				return i, errors.New("no amount")
+			if err := charge(ctx, e); err != nil {
+				return i, err
 			}
-			_ = charge(ctx, e)
 		}
 		return len(batch), nil
 	})

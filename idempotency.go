@@ -51,10 +51,10 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 	return func(ctx context.Context, m M) error {
 		var ds [1]delivery
 		ms, d := unsafe.Slice(&m, 1), &ds[0]
-		w.identify(&m, d)
 		if w.Observe != nil {
 			defer w.report(ctx, ds[:])
 		}
+		w.identify(&m, d)
 		if !w.local || d.state == keyless {
 			return w.deliver(ctx, ms, ds[:], nil)
 		}
@@ -150,7 +150,7 @@ func (d *delivery) end(outcome Outcome, err error) error {
 func (w *wrapper[M]) deliver(ctx context.Context, ms []M, ds []delivery, storeErr error) error {
 	d := &ds[0]
 	var timer backoff.Timer
-	for {
+	for wasRunning := false; ; {
 		if d.state == unknown && storeErr == nil {
 			storeErr = w.claim(ctx, ds)
 		}
@@ -170,13 +170,14 @@ func (w *wrapper[M]) deliver(ctx context.Context, ms []M, ds []delivery, storeEr
 			}
 		}
 		if !w.wait(ctx, ds, &timer, w.Wait) {
-			if storeErr != nil {
+			// A question cut short by the caller says nothing about the store.
+			if storeErr != nil && (!wasRunning || ctx.Err() == nil) {
 				return d.end(Unavailable, withContext(ctx, fmt.Errorf("%w: %w", ErrUnavailable, storeErr)))
 			}
 			return d.end(InFlight, withContext(ctx, ErrInFlight))
 		}
+		wasRunning, storeErr = d.state == running, nil
 		d.reset()
-		storeErr = nil
 	}
 }
 

@@ -263,3 +263,17 @@ func TestNoAnswerIsAnErrorForThatID(t *testing.T) {
 		wantEqual(t, "calls", got.String(), "a")
 	})
 }
+
+func TestLeavingDuringAPollIsInFlight(t *testing.T) {
+	onClaimer(t, func(t *testing.T, store *flakyClaimer) {
+		results := make(chan error)
+		h := idempotency.Wrap(store, gated(results))
+		owner := start(t.Context(), h, "a")
+		store.latency.Store(int64(time.Second))
+		ctx, cancel := context.WithTimeout(t.Context(), 1500*time.Millisecond)
+		defer cancel()
+		wantIs(t, h(ctx, message("a")), idempotency.ErrInFlight, context.DeadlineExceeded)
+		results <- nil
+		wantIs(t, <-owner, nil)
+	})
+}
