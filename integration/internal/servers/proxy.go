@@ -22,6 +22,7 @@ type Proxy struct {
 
 	mu        sync.Mutex
 	clients   map[net.Conn]bool // true once a reply to it was swallowed
+	passNext  int // before dropNext applies
 	dropNext  int
 	chance    float64
 	random    *rand.Rand
@@ -53,7 +54,14 @@ func NewProxy(target string) (*Proxy, error) {
 func (p *Proxy) DropReplies(n int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.dropNext = n
+	p.passNext, p.dropNext = 0, n
+}
+
+// DropReplyAfter lets n replies pass and drops the next, closing its connection.
+func (p *Proxy) DropReplyAfter(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.passNext, p.dropNext = n, 1
 }
 
 // DropRandomly drops each reply with the given chance, closing its connection.
@@ -142,6 +150,8 @@ func (r replies) Write(reply []byte) (int, error) {
 		r.dropped++
 		r.clients[r.client] = true
 		return len(reply), nil
+	case r.passNext > 0:
+		r.passNext--
 	case r.dropNext > 0, r.chance > 0 && r.random.Float64() < r.chance:
 		defer r.mu.Unlock()
 		r.dropped++
