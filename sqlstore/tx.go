@@ -60,16 +60,28 @@ func (c txClaimer) Finish(ctx context.Context, claims []idempotency.Claim) error
 	return c.release(ctx, requests(claims))
 }
 
-// marks are the statements that record a message inside its transaction. Both
-// change a row only if the claim is still the owner.
+// marks are the statements that lock and record a message inside its transaction,
+// before and after the handler. Each changes a row only if the claim still owns it.
 type marks struct{ first, again string }
 
 func newMarks(s *Store) marks {
-	const rest = `tally = 0, fingerprint = ?, held_until = {now} + ?, purge_at = {max}(purge_at, {now} + ?)
-WHERE id = ? AND namespace = ? AND token = ? AND format = 1 AND state = `
+	const (
+		update = "UPDATE {table} {by key} SET fingerprint = ?"
+		owned  = " WHERE id = ? AND namespace = ? AND token = ? AND format = 1 AND state = "
+	)
+	done := fmt.Sprintf(", state = 'done', tally = 0, held_until = {now} + %d, purge_at = {max}(purge_at, {now} + %[1]d)", s.retention)
+	if s.dialect == MySQL {
+		// DDL, even TRUNCATE, commits implicitly, so the row must not say done
+		// before the handler has succeeded. A claim's fingerprint is NULL, which
+		// lets the second mark see whether the first still stands.
+		return marks{
+			first: s.expand(update + owned + "'open'"),
+			again: s.expand(update + done + ", token = 0" + owned + "'open' AND fingerprint IS NOT NULL"),
+		}
+	}
 	return marks{
-		first: s.expand("UPDATE {table} {by key} SET state = 'done', " + rest + "'open'"),
-		again: s.expand("UPDATE {table} {by key} SET token = 0, " + rest + "'done'"),
+		first: s.expand(update + done + owned + "'open'"),
+		again: s.expand(update + done + ", token = 0" + owned + "'done'"),
 	}
 }
 
@@ -104,8 +116,7 @@ func (s *Store) transact(ctx context.Context, marks marks, claim handoff.Claim, 
 		if claim.Token == 0 {
 			return nil
 		}
-		n, err := affected(tx.ExecContext(txCtx, text,
-			[]byte(claim.Fingerprint), s.retention, s.retention, []byte(short.Form(claim.ID)), s.namespace, claim.Token))
+		n, err := affected(tx.ExecContext(txCtx, text, []byte(claim.Fingerprint), []byte(short.Form(claim.ID)), s.namespace, claim.Token))
 		if err == nil && n != 1 {
 			err = errNotOwner
 		}
@@ -122,9 +133,9 @@ func (s *Store) transact(ctx context.Context, marks marks, claim handoff.Claim, 
 		return err
 	}
 	watchdog.Reset(stepTimeout)
-	// Marking again gives a long handler its whole retention. It also catches a
-	// rollback that the handler ignored, after which MySQL would commit nothing
-	// and report success.
+	// Marking again gives a long handler its whole retention. On MySQL it makes
+	// the record, and catches a rollback that the handler ignored, after which
+	// committing would do nothing and report success.
 	if s.dialect == MySQL || time.Since(start).Milliseconds() > s.retention/1000 {
 		err = mark(marks.again)
 	}
