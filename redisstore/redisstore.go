@@ -49,11 +49,13 @@ func New(ctx context.Context, client Client, namespace string, opts *Options) (*
 	if err != nil {
 		return nil, wrap(err)
 	}
-	s := &Store{client, "idempotency:" + namespace + ":", retention, strconv.FormatInt(retention, 10)}
-	if err := setup.Probe(ctx, s); err != nil {
+	keeping := func(ms int64) *Store {
+		return &Store{client, "idempotency:" + namespace + ":", ms, strconv.FormatInt(ms, 10)}
+	}
+	if err := setup.Probe(ctx, "redisstore", keeping(setup.ProbeRetention)); err != nil {
 		return nil, fmt.Errorf("%w (the store needs a writable Redis 7 or later)", err)
 	}
-	return s, nil
+	return keeping(retention), nil
 }
 
 func wrap(err error) error { return setup.Wrap("redisstore", err) }

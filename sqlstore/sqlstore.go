@@ -74,7 +74,7 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 		return nil, wrap(err)
 	}
 	s := &Store{
-		db: db, dialect: dialect, words: words, namespace: namespace, retention: retention, isolation: opts.Isolation,
+		db: db, dialect: dialect, words: words, namespace: namespace, retention: setup.ProbeRetention, isolation: opts.Isolation,
 		postgres: newPostgresSQL(words), opened: time.Now(),
 	}
 	if err := contend(ctx, func() error { return db.PingContext(ctx) }); err != nil {
@@ -82,22 +82,42 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 	}
 	table := cmp.Or(opts.Table, defaultTable)
 	if err := s.prepare(ctx, !opts.SkipCreate); err != nil {
-		return nil, wrap(fmt.Errorf("the table %s is not usable (check its name, its columns against Schema, and the dialect): %w", table, err))
+		return nil, wrap(fmt.Errorf("the table %s is not usable (check its name, its columns against Schema, the dialect and the server's version): %w", table, err))
+	}
+	if dialect == MySQL {
+		if err := checkMySQLSession(ctx, db); err != nil {
+			return nil, wrap(err)
+		}
 	}
 	s.nextSweep.Store(math.MaxInt64)
-	if err := setup.Probe(ctx, s); err != nil {
+	if err := setup.Probe(ctx, "sqlstore", s); err != nil {
 		return nil, fmt.Errorf("%w (while testing the table %s)", err, table)
 	}
+	s.retention = retention
 	s.nextSweep.Store(0)
 	return s, nil
 }
 
 func wrap(err error) error { return setup.Wrap("sqlstore", err) }
 
+// checkMySQLSession refuses the settings that a test record would pass, but under
+// which records never commit, or a transaction that may yet fail reads as done.
+func checkMySQLSession(ctx context.Context, db *sql.DB) error {
+	settings, err := query(ctx, db, "SHOW VARIABLES WHERE Variable_name IN ('autocommit', 'transaction_isolation', 'tx_isolation')",
+		nil, func(s *[2]string) []any { return []any{&s[0], &s[1]} })
+	for _, s := range settings {
+		if s[1] == "OFF" || s[1] == "READ-UNCOMMITTED" {
+			return fmt.Errorf("the store cannot work with %s = %s; set another value in the DSN", s[0], s[1])
+		}
+	}
+	return err
+}
+
 // prepare looks before it creates: DDL needs more rights, and can wait behind
 // every open transaction even if it has nothing to do.
 func (s *Store) prepare(ctx context.Context, create bool) error {
-	look := func() error { return s.read(ctx, requests(make([]idempotency.Claim, 1)), "") }
+	// A server too old for SKIP LOCKED would otherwise fail only at the first retry.
+	look := func() error { return s.read(ctx, requests(make([]idempotency.Claim, 1)), " {skip locked}") }
 	if err := look(); err == nil || !create {
 		return err
 	}

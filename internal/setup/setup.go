@@ -31,9 +31,13 @@ func Check(namespace string, ttl time.Duration) (int64, error) {
 // Millis rounds up, and adds one for the server's clock, which rounds down.
 func Millis(d time.Duration) int64 { return int64((d-1)/time.Millisecond) + 2 }
 
+// ProbeRetention is a store's retention in milliseconds during Probe. The user's
+// own may be too short for a slow server to read a record back.
+const ProbeRetention = 60_000
+
 // Probe takes a made-up id through its life, so that a missing permission, a
 // read-only replica, an old server or a wrong column shows before any message.
-func Probe(ctx context.Context, store idempotency.Claimer) error {
+func Probe(ctx context.Context, pkg string, store idempotency.Claimer) error {
 	id := (rand.Text() + strings.Repeat("\x00\xff", short.Max))[:short.Verbatim]
 	claims := []idempotency.Claim{{ID: id + "long", Token: 1<<62 + 1, Add: 1, Fingerprint: id}}
 	c := &claims[0]
@@ -42,7 +46,7 @@ func Probe(ctx context.Context, store idempotency.Claimer) error {
 			return err
 		}
 		if c.State != want || c.Fingerprint != id {
-			return errors.New("a test record did not read back as it was written")
+			return errors.New(pkg + ": a test record did not read back as it was written")
 		}
 		return nil
 	}
@@ -58,15 +62,31 @@ func Probe(ctx context.Context, store idempotency.Claimer) error {
 	return errors.Join(claim(idempotency.Done), store.Forget(ctx, c.ID))
 }
 
-// A driver that cannot parse its address may quote it whole.
-var password = regexp.MustCompile(`(?is)(://[^:/@\s]*:).*(@)|(\b[\w.-]+:)\S*(@(?:tcp|unix)\()|(password\s*=\s*)(?:'[^']*'|[^\s&]*)`)
+// A driver that cannot parse its address quotes it, or a piece of it. Nobody can
+// tell where the password is in a malformed address, so the whole quotation goes.
+var redactions = []struct {
+	quotation *regexp.Regexp
+	with      string
+}{
+	{regexp.MustCompile("(?s)cannot parse `.*`"), "cannot parse the address"},                             // pgx
+	{regexp.MustCompile(`(?s)\bparse "[\w+]+://.*`), "the URL is malformed; check its port and escaping"}, // net/url
+	{regexp.MustCompile(`(?s)missing "=" after ".*"`), `missing "=" after a word`},                        // lib/pq
+	{regexp.MustCompile(`(?s)dial .*unknown network.*`), "unknown network; check the DSN's @tcp(...)"},    // MySQL
+
+	// Other drivers, and well-formed addresses.
+	{regexp.MustCompile(`(?is)(://[^:/@\s]*:).*(@)|(\b[\w.-]+:)\S*(@(?:tcp|unix)\()|(password\s*=\s*)(?:'[^']*'|[^\s&]*)`), "$1$3${5}xxxxx$2$4"},
+}
 
 // Wrap prefixes err with a package's name, and hides any password in its text.
 func Wrap(pkg string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &redacted{pkg + ": " + password.ReplaceAllString(err.Error(), "$1$3${5}xxxxx$2$4"), err}
+	text := err.Error()
+	for _, r := range redactions {
+		text = r.quotation.ReplaceAllString(text, r.with)
+	}
+	return &redacted{pkg + ": " + text, err}
 }
 
 type redacted struct {
