@@ -1,0 +1,274 @@
+package integration
+
+import (
+	"context"
+	"crypto/rand"
+	"database/sql"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/sqlstore"
+)
+
+// A txLedger is a table of business rows. It has no key, so a second run shows.
+type txLedger string
+
+func newTxLedger(t *testing.T, db *sql.DB) txLedger {
+	name := "ledger_" + rand.Text()
+	execAll(t, db, "CREATE TABLE "+name+" (id VARCHAR(64))")
+	return txLedger(name)
+}
+
+func (l txLedger) insert(id string) string { return fmt.Sprintf("INSERT INTO %s VALUES ('%s')", l, id) }
+
+// then returns a handler that writes its row and goes on to after.
+func (l txLedger) then(after func(*sql.Tx) error) func(context.Context, *sql.Tx, string) error {
+	return func(ctx context.Context, tx *sql.Tx, id string) error {
+		if _, err := tx.ExecContext(ctx, l.insert(id)); err != nil {
+			return err
+		}
+		return after(tx)
+	}
+}
+
+func (l txLedger) write(ctx context.Context, tx *sql.Tx, id string) error {
+	return l.then(func(*sql.Tx) error { return nil })(ctx, tx, id)
+}
+
+func (l txLedger) want(t *testing.T, db *sql.DB, id string, rows int) {
+	t.Helper()
+	wantEqual(t, "rows of "+id, countRows(t, db, fmt.Sprintf("%s WHERE id = '%s'", l, id)), rows)
+}
+
+func countRows(t *testing.T, db *sql.DB, from string) (n int) {
+	t.Helper()
+	var err error
+	for range 1000 { // SQLite refuses a reader while another connection commits
+		if err = db.QueryRowContext(t.Context(), "SELECT COUNT(*) FROM "+from).Scan(&n); err == nil {
+			return n
+		} else if !strings.Contains(err.Error(), "SQLITE_BUSY") {
+			break
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	t.Fatal(err)
+	return 0
+}
+
+// contendForRows delivers copies of some ids to every connection at once.
+func contendForRows(t *testing.T, l txLedger, cs ...connection) {
+	const ids = 8
+	handlers := make([]func(context.Context, string) error, len(cs))
+	for i, c := range cs {
+		g := c.guard()
+		g.Wait = time.Minute
+		handlers[i] = sqlstore.WrapTx(g, l.write)
+	}
+	atOnce(4*ids*len(cs), func(i int) {
+		deliver := func() error { return handlers[i%len(cs)](t.Context(), strconv.Itoa(i/len(cs)%ids)) }
+		err := deliver()
+		// Under SERIALIZABLE any transaction may be refused, which is a failed run.
+		for try := 0; try < 20 && err != nil && strings.Contains(err.Error(), "40001"); try++ {
+			err = deliver()
+		}
+		wantErr(t, err, nil)
+	})
+	for i := range ids {
+		l.want(t, cs[0].db, strconv.Itoa(i), 1)
+	}
+}
+
+func panicOf(f func()) (text string) {
+	defer func() { text = fmt.Sprint(recover()) }()
+	f()
+	return ""
+}
+
+func TestWrapTx(t *testing.T) {
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		_, address := b.start(t)
+		if b.dialect == sqlstore.SQLite {
+			address += "?_pragma=foreign_keys(1)"
+		}
+		for _, size := range []int{0, 1} {
+			t.Run(fmt.Sprint("MaxOpenConns=", size), func(t *testing.T) {
+				namespace, cs := rand.Text(), make([]connection, 3)
+				for i := range cs {
+					cs[i] = b.connect(t, address, namespace)
+					cs[i].db.SetMaxOpenConns(size)
+				}
+				l := newTxLedger(t, cs[0].db)
+				t.Run("copies", func(t *testing.T) { contendForRows(t, l, cs...) })
+				testTxFailures(t, b, cs[0], l)
+				testTxSettings(t, cs[0], l)
+			})
+		}
+		t.Run("long handler", func(t *testing.T) { testLongTx(t, b, address) })
+		t.Run("registration", func(t *testing.T) {
+			g, l := b.connect(t, address, "billing").guard(), txLedger("unused")
+			for mistake, register := range map[string]func(){
+				"sqlstore.New":   func() { sqlstore.WrapTx(idempotency.Guard[string]{}, l.write) },
+				"InMemoryStore":  func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: idempotency.NewInMemoryStore()}, l.write) },
+				"handler is nil": func() { sqlstore.WrapTx(g, nil) },
+				"Key":            func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: g.Store}, l.write) },
+			} {
+				if text := panicOf(register); !strings.Contains(text, mistake) {
+					t.Errorf("got the panic %q, want one with %q", text, mistake)
+				}
+			}
+		})
+	}, sqlBackends...)
+}
+
+// testTxFailures checks that however a run fails, it is counted and not remembered.
+func testTxFailures(t *testing.T, b backend, c connection, l txLedger) {
+	failures := map[string]func(*sql.Tx) error{
+		"error":            func(*sql.Tx) error { return errDeclined },
+		"panic":            func(*sql.Tx) error { panic(errDeclined) },
+		"own rollback":     (*sql.Tx).Rollback,
+		"ignored rollback": func(tx *sql.Tx) error { _, err := tx.Exec("ROLLBACK"); return err },
+	}
+	if b.dialect == sqlstore.MySQL {
+		failures["implicit commit"] = func(tx *sql.Tx) error {
+			_, deleteErr := tx.Exec("DELETE FROM " + string(l) + " WHERE id = 'implicit commit'")
+			_, createErr := tx.Exec("CREATE TABLE " + string(l) + "_made (n INT)")
+			wantErr(t, errors.Join(deleteErr, createErr), nil)
+			return errDeclined
+		}
+	} else {
+		child := string(l) + "_child"
+		execAll(t, c.db, fmt.Sprintf("CREATE TABLE %s (id INT PRIMARY KEY, parent INT REFERENCES %[1]s (id) DEFERRABLE INITIALLY DEFERRED)", child))
+		failures["refused commit"] = func(tx *sql.Tx) error {
+			_, err := tx.Exec("INSERT INTO " + child + " VALUES (1, 2)")
+			wantErr(t, err, nil)
+			return nil
+		}
+	}
+	if b.dialect == sqlstore.Postgres {
+		failures["ignored rollback"] = func(tx *sql.Tx) error { _, _ = tx.Exec("SELECT 1/0"); return nil }
+	}
+	for id, failure := range failures {
+		t.Run(id, func(t *testing.T) {
+			var events []string
+			g := c.guard()
+			g.Observe = func(_ context.Context, e idempotency.Event) {
+				events = append(events, fmt.Sprint(e.Outcome, e.Attempt))
+			}
+			panicOf(func() {
+				if sqlstore.WrapTx(g, l.then(failure))(t.Context(), id) == nil {
+					t.Error("the delivery returned nil")
+				}
+			})
+			l.want(t, c.db, id, 0)
+			wantSeen(t, c.store, id, false)
+			for range 2 {
+				wantErr(t, sqlstore.WrapTx(g, l.write)(t.Context(), id), nil)
+			}
+			l.want(t, c.db, id, 1)
+			wantEqual(t, "events", strings.Join(events, ", "), "failed 1, ran 2, skipped 0")
+		})
+	}
+}
+
+func testTxSettings(t *testing.T, c connection, l txLedger) {
+	ctx, failing := t.Context(), l.then(func(*sql.Tx) error { return errDeclined })
+	hook := func(ctx context.Context, id string) error { // needs a free connection
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		_, err := c.db.ExecContext(ctx, l.insert("hook "+id))
+		return err
+	}
+	t.Run("cancelled as the handler returns", func(t *testing.T) {
+		for result, rows := range map[error]int{nil: 1, errDeclined: 0} {
+			id, g := rand.Text(), c.guard()
+			g.Wait, g.MaxAttempts = -1, 1
+			ending, cancel := context.WithCancel(ctx)
+			wantErr(t, sqlstore.WrapTx(g, l.then(func(*sql.Tx) error { cancel(); return result }))(ending, id), result)
+			l.want(t, c.db, id, rows)
+			wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, id), nil)
+			l.want(t, c.db, id, 1)
+		}
+	})
+	t.Run("no key", func(t *testing.T) {
+		g := c.guard()
+		g.Key = func(string) string { return "" }
+		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), nil)
+		wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "keyless"), errDeclined)
+		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), nil)
+		g.RequireKey = true
+		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), idempotency.ErrNoKey)
+		l.want(t, c.db, "keyless", 2)
+	})
+	t.Run("Fingerprint and OnDuplicate", func(t *testing.T) {
+		g := c.guard()
+		g.Key = func(string) string { return strings.Repeat("long", 100) }
+		g.Fingerprint, g.OnDuplicate = func(m string) string { return m }, hook
+		handle := sqlstore.WrapTx(g, l.write)
+		wantErr(t, handle(ctx, "X"), nil)
+		wantErr(t, handle(ctx, "X"), nil)
+		wantErr(t, handle(ctx, "Y"), idempotency.ErrIDReused)
+		l.want(t, c.db, "X", 1)
+		l.want(t, c.db, "hook X", 1)
+		l.want(t, c.db, "Y", 0)
+	})
+	t.Run("MaxAttempts and DeadLetter", func(t *testing.T) {
+		g := c.guard()
+		g.MaxAttempts = 2
+		for _, want := range []error{errDeclined, errDeclined, idempotency.ErrExhausted} {
+			wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "spent"), want)
+		}
+		g.DeadLetter = func(ctx context.Context, id string, _ error) error { return hook(ctx, id) }
+		wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "poison"), errDeclined)
+		wantErr(t, sqlstore.WrapTx(g, l.then(func(*sql.Tx) error { panic(errDeclined) }))(ctx, "poison"), nil)
+		l.want(t, c.db, "hook poison", 1)
+		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "poison"), nil)
+		l.want(t, c.db, "poison", 1)
+	})
+}
+
+// testLongTx holds a transaction open past its lease and its row's retention.
+func testLongTx(t *testing.T, b backend, address string) {
+	const lease, ttl = 500 * time.Millisecond, 2 * time.Second
+	opts := sqlstore.Options{Table: "held", TTL: ttl, Isolation: sql.LevelRepeatableRead}
+	owner, ctx := b.connectWith(t, address, "billing", opts), t.Context()
+	other := b.connectWith(t, address, "billing", sqlstore.Options{Table: "held"})
+	l, g, copies := newTxLedger(t, owner.db), owner.guard(), other.guard()
+	g.Lease, g.Wait, copies.Wait = lease, time.Minute, time.Minute
+	waited := make(chan error, 1)
+	err := sqlstore.WrapTx(g, l.then(func(*sql.Tx) error {
+		go func() { waited <- sqlstore.WrapTx(copies, l.write)(ctx, "held") }()
+		if b.dialect == sqlstore.SQLite { // which has one writer at a time
+			time.Sleep(2 * lease)
+			return nil
+		}
+		brief := b.connectWith(t, address, "brief", sqlstore.Options{Table: "held", TTL: time.Millisecond})
+		time.Sleep(lease + ttl)
+		// All of this ends while the row is locked, so none of it can have waited for the lock.
+		bounded, cancel := context.WithTimeout(ctx, 30*time.Second)
+		defer cancel()
+		group := []idempotency.Claim{{ID: "a", Token: 1}, {ID: "held", Token: 2}, {ID: "z", Token: 3}}
+		for range 2 { // new ids, then released ones
+			wantErr(t, other.store.Claim(bounded, group, time.Minute), nil)
+			wantEqual(t, "answers", [3]idempotency.ClaimState{group[0].State, group[1].State, group[2].State},
+				[3]idempotency.ClaimState{idempotency.Acquired, idempotency.Running, idempotency.Acquired})
+			wantErr(t, other.store.Renew(bounded, group, time.Minute), nil)
+			wantErr(t, other.store.Finish(bounded, group), nil)
+		}
+		group[0].State, group[2].State = idempotency.Done, idempotency.Done
+		wantErr(t, other.store.Finish(bounded, group), nil)
+		wantErr(t, other.store.Forget(bounded, "held"), nil)
+		wantErr(t, brief.store.Remember(bounded, "stale"), nil)
+		awaitSweep(t, brief, "held WHERE id = 'stale'")
+		return nil
+	}))(ctx, "held")
+	if err != nil {
+		t.Fatal(err)
+	}
+	wantErr(t, <-waited, nil)
+	l.want(t, owner.db, "held", 1)
+}
