@@ -1,0 +1,20 @@
+CREATE TABLE IF NOT EXISTS "idempotency_keys" (
+  id          BLOB    NOT NULL,
+  namespace   TEXT    NOT NULL,
+  format      INTEGER NOT NULL,
+  state       TEXT    NOT NULL,
+  token       INTEGER NOT NULL,
+  tally       INTEGER NOT NULL,
+  fingerprint BLOB,
+  held_until  INTEGER NOT NULL,
+  purge_at    INTEGER NOT NULL,
+  PRIMARY KEY (id, namespace)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS "idempotency_keys_purge_at" ON "idempotency_keys" (purge_at);
+INSERT INTO idempotency_keys (id, namespace, format, state, token, tally, fingerprint, held_until, purge_at) VALUES
+  (X'646f6e65', 'stored', 1, 'done', 0, 0, X'', 4102444800000, 4102444800000),
+  (X'7072696e746564', 'stored', 1, 'done', 0, 0, X'7600ff', 4102444800000, 4102444800000),
+  (X'78787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878787878aa20c23e3201834050679e1d88941b9a6fed0557c9a705cb2c315e2e63fd486d', 'stored', 1, 'done', 0, 0, X'', 4102444800000, 4102444800000),
+  (X'6661696c6564', 'stored', 1, 'open', 0, 2000, NULL, 0, 4102444800000),
+  (X'72756e6e696e67', 'stored', 1, 'open', 7, 1000, NULL, 4102444800000, 4102444800000),
+  (X'6c6170736564', 'stored', 1, 'open', 7, 1000, NULL, 1, 4102444800000);
