@@ -119,7 +119,9 @@ func (w *wrapper[M]) claimLeading(ctx context.Context, ds []delivery) (split, as
 			break
 		}
 	}
-	keep = split
+	if keep = split; split == 0 && ds[0].state == unknown {
+		keep = 1 // deliver asks again at once, and finds the claim if it was made
+	}
 	return split, asked, err
 }
 

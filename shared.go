@@ -226,7 +226,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 		if pending != nil {
 			<-pending
 		}
-		s.send(ctx, &s.finishes, cs, min(s.lease, time.Second))
+		s.send(ctx, &s.finishes, cs, s.lease)
 	}(pending)
 	select {
 	case <-sent:

@@ -277,3 +277,19 @@ func TestLeavingDuringAPollIsInFlight(t *testing.T) {
 		wantIs(t, <-owner, nil)
 	})
 }
+
+func TestBatchFindsItsClaimsAfterAnOutage(t *testing.T) {
+	for text, outage := range map[string]time.Duration{"a": 20 * time.Second, "a b c": 3 * time.Second} {
+		onClaimer(t, func(t *testing.T, store *flakyClaimer) {
+			store.lose = func() bool {
+				if store.trips.Load() == 1 {
+					store.outage(outage)
+				}
+				return store.down.Load()
+			}
+			began := time.Now()
+			wantBatch(t, guard{Store: store, MaxAttempts: 1}.WrapBatch(new(calls).handle), text, len(batch(text)), nil)
+			wantEqual(t, "no lease was waited for", time.Since(began) < outage+time.Second, true)
+		})
+	}
+}

@@ -77,7 +77,10 @@ func goRedisRing(address string) (redisstore.Client, io.Closer, error) {
 	for i, host := range hosts(address) {
 		shards[fmt.Sprint(i)] = host
 	}
-	c := redis.NewRing(&redis.RingOptions{Addrs: shards})
+	c := redis.NewRing(&redis.RingOptions{
+		Addrs:       shards,
+		HeartbeatFn: func(context.Context, *redis.Client) bool { return true }, // never move keys
+	})
 	return redisstore.GoRedis(c), c, nil
 }
 
