@@ -35,7 +35,11 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 	if s.handsOff {
 		var c handoff.Claim
 		if d := &ds[0]; d.state == acquired {
-			c = handoff.Claim{ID: d.id, Fingerprint: d.fingerprint, Token: d.remote.token}
+			remote, tally := d.remote, d.tally
+			c = handoff.Claim{ID: d.id, Fingerprint: d.fingerprint, Token: remote.token, Lease: s.lease, Deposit: func() int64 {
+				remote.deposit = attempt
+				return tally + attempt
+			}}
 		}
 		ctx = handoff.With(ctx, c)
 	}

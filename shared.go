@@ -124,7 +124,9 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 		return err
 	}
 	deposit := int64(suspicion)
-	if len(ds) == 1 {
+	if s.handsOff {
+		deposit = 0 // until it has a connection: waiting for one is no attempt
+	} else if len(ds) == 1 {
 		deposit = attempt
 	}
 	asked := time.Now()

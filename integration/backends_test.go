@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	_ "github.com/go-sql-driver/mysql"
+	"github.com/go-sql-driver/mysql"
 	_ "github.com/jackc/pgx/v5/stdlib"
 	_ "github.com/lib/pq"
 	"github.com/redis/go-redis/v9"
@@ -24,6 +24,9 @@ import (
 	"github.com/idempotency/idempotency/redisstore"
 	"github.com/idempotency/idempotency/sqlstore"
 )
+
+// The driver would log every connection that the tests break.
+func init() { _ = mysql.SetLogger(&mysql.NopLogger{}) }
 
 // A backend is one client or driver on one kind of server.
 type backend struct {

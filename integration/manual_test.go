@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"path/filepath"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -39,6 +40,20 @@ func manualTx(ctx context.Context, db *sql.DB) (func(context.Context, Payment) e
 			return err
 		})
 	return handler, nil
+}
+
+func manualSQLite(path string) (*sql.DB, error) {
+	db, err := sql.Open("sqlite", path+"?_pragma=journal_mode(WAL)&_pragma=busy_timeout(5000)")
+	return db, err
+}
+
+func TestManualSQLite(t *testing.T) {
+	db, err := manualSQLite(filepath.Join(t.TempDir(), "seen.db"))
+	noFault(t, err)
+	defer db.Close()
+	var mode string
+	noFault(t, db.QueryRowContext(t.Context(), "PRAGMA journal_mode").Scan(&mode))
+	wantEqual(t, "journal mode", mode, "wal")
 }
 
 func TestManual(t *testing.T) {

@@ -141,7 +141,6 @@ func underTraffic(t *testing.T, b backend, address string, txAttempts int, fault
 	}
 }
 
-// Ring is left out: it moves the keys of a shard that is down, and so forgets them.
 func TestServerOutage(t *testing.T) {
 	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
@@ -164,8 +163,11 @@ func TestServerOutage(t *testing.T) {
 					}
 					ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 					defer cancel()
-					// On a cluster, this id is the first master's.
-					if _, err := witness.store.Seen(ctx, "d"); err == nil {
+					// With several nodes, some of these ids are the first one's.
+					if !slices.ContainsFunc(strings.Split("abcdefghijkl", ""), func(id string) bool {
+						_, err := witness.store.Seen(ctx, id)
+						return err != nil
+					}) {
 						t.Error("the store answers without its server")
 					}
 					time.Sleep(fault.down)
@@ -173,7 +175,7 @@ func TestServerOutage(t *testing.T) {
 				})
 			})
 		}
-	}, append([]string{"go-redis-cluster", "rueidis-cluster"}, proxiedBackends...)...)
+	}, append([]string{"go-redis-cluster", "go-redis-ring", "rueidis-cluster"}, proxiedBackends...)...)
 }
 
 // A first claim does not wait for PostgreSQL's disk, but a record or commit does.

@@ -267,3 +267,12 @@ func testSessions(t *testing.T, b backend, address string) {
 		})
 	}
 }
+
+func TestInMemorySQLiteNeedsOneConnection(t *testing.T) {
+	b := backend{driver: "sqlite", dialect: sqlstore.SQLite}
+	wantRefusal(t, "use a file", b.opening(":memory:", "billing"))
+	db := b.openDB(t, ":memory:")
+	db.SetMaxOpenConns(1)
+	_, err := sqlstore.New(t.Context(), db, b.dialect, "billing", nil)
+	wantErr(t, err, nil)
+}

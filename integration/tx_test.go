@@ -109,6 +109,7 @@ func TestWrapTx(t *testing.T) {
 			})
 		}
 		t.Run("long handler", func(t *testing.T) { testLongTx(t, b, address) })
+		t.Run("outside the transaction", func(t *testing.T) { testTxLease(t, b, address) })
 		t.Run("registration", func(t *testing.T) {
 			g, l := b.connect(t, address, "billing").guard(), txLedger("unused")
 			for mistake, register := range map[string]func(){
@@ -229,6 +230,44 @@ func testTxSettings(t *testing.T, c connection, l txLedger) {
 		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "poison"), nil)
 		l.want(t, c.db, "poison", 1)
 	})
+}
+
+// testTxLease checks the times when no lock stands in for the lease.
+func testTxLease(t *testing.T, b backend, address string) {
+	const lease = 300 * time.Millisecond
+	c, other, ctx := b.connect(t, address, "leases"), b.connect(t, address, "leases"), t.Context()
+	l, g, copies := newTxLedger(t, c.db), c.guard(), other.guard()
+	g.Lease, g.MaxAttempts, copies.MaxAttempts = lease, 1, 1
+
+	// Take the pool's one connection between a claim and its transaction, and
+	// keep it until a copy has taken over. Waiting for it is no attempt.
+	c.db.SetMaxOpenConns(1)
+	g.Wait = time.Minute
+	for starved := false; !starved; {
+		id, result := rand.Text(), make(chan error, 1)
+		go func() { result <- sqlstore.WrapTx(g, l.write)(ctx, id) }()
+		for asking := true; asking; {
+			conn, err := c.db.Conn(ctx)
+			noFault(t, err)
+			time.Sleep(10 * time.Millisecond)
+			if starved = countRows(t, other.db, "idempotency_keys WHERE namespace = 'leases' AND state = 'open'") == 1; starved {
+				wantErr(t, sqlstore.WrapTx(copies, l.write)(ctx, id), nil)
+			}
+			asking = !starved && len(result) == 0
+			noFault(t, conn.Close())
+		}
+		wantErr(t, <-result, nil)
+		l.want(t, c.db, id, 1)
+	}
+	c.db.SetMaxOpenConns(0)
+
+	g.Lease, copies.Wait = 2*time.Second, -1
+	g.DeadLetter = func(context.Context, string, error) error {
+		wantErr(t, sqlstore.WrapTx(copies, l.write)(ctx, "slow"), idempotency.ErrInFlight)
+		return nil
+	}
+	wantErr(t, sqlstore.WrapTx(g, l.then(func(*sql.Tx) error { time.Sleep(g.Lease); return errDeclined }))(ctx, "slow"), nil)
+	l.want(t, c.db, "slow", 0)
 }
 
 // testLongTx holds a transaction open past its lease and its row's retention.

@@ -84,10 +84,8 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 	if err := s.prepare(ctx, !opts.SkipCreate); err != nil {
 		return nil, wrap(fmt.Errorf("the table %s is not usable (check its name, its columns against Schema, the dialect and the server's version): %w", table, err))
 	}
-	if dialect == MySQL {
-		if err := checkMySQLSession(ctx, db); err != nil {
-			return nil, wrap(err)
-		}
+	if err := s.checkSession(ctx); err != nil {
+		return nil, wrap(err)
 	}
 	s.nextSweep.Store(math.MaxInt64)
 	if err := setup.Probe(ctx, "sqlstore", s); err != nil {
@@ -100,14 +98,25 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 
 func wrap(err error) error { return setup.Wrap("sqlstore", err) }
 
-// checkMySQLSession refuses the settings that a test record would pass, but under
-// which records never commit, or a transaction that may yet fail reads as done.
-func checkMySQLSession(ctx context.Context, db *sql.DB) error {
-	settings, err := query(ctx, db, "SHOW VARIABLES WHERE Variable_name IN ('autocommit', 'transaction_isolation', 'tx_isolation')",
-		nil, func(s *[2]string) []any { return []any{&s[0], &s[1]} })
-	for _, s := range settings {
-		if s[1] == "OFF" || s[1] == "READ-UNCOMMITTED" {
-			return fmt.Errorf("the store cannot work with %s = %s; set another value in the DSN", s[0], s[1])
+// checkSession refuses the set-ups that a test record would pass, but in which
+// records never commit, are not shared, or read as done before they commit.
+func (s *Store) checkSession(ctx context.Context) error {
+	var text string
+	switch {
+	case s.dialect == MySQL:
+		text = "SHOW VARIABLES WHERE Variable_name IN ('autocommit', 'transaction_isolation', 'tx_isolation')"
+	case s.dialect == SQLite && s.db.Stats().MaxOpenConnections != 1:
+		text = "SELECT 'file', file FROM pragma_database_list WHERE name = 'main'"
+	default:
+		return nil
+	}
+	settings, err := query(ctx, s.db, text, nil, func(s *[2]string) []any { return []any{&s[0], &s[1]} })
+	for _, setting := range settings {
+		switch name, value := setting[0], setting[1]; value {
+		case "OFF", "READ-UNCOMMITTED":
+			return fmt.Errorf("the store cannot work with %s = %s; set another value in the DSN", name, value)
+		case "":
+			return errors.New("each connection to an in-memory database gets its own; use a file, or SetMaxOpenConns(1) in a test")
 		}
 	}
 	return err
@@ -173,7 +182,7 @@ func (s *Store) Forget(ctx context.Context, messageID string) error {
 		return err
 	}
 	rs := []request{r}
-	if r.row.state == "open" { // WrapTx may hold it by a lock
+	if r.row.state == "open" && r.row.token != 0 { // WrapTx may hold it by a lock
 		if err := s.read(ctx, rs, " {skip locked}"); err != nil || rs[0].row == nil {
 			return wrap(err)
 		}

@@ -1,12 +1,20 @@
 // Package handoff is what a guard and sqlstore.WrapTx tell each other.
 package handoff
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // A Claim is the claim under which a handler runs.
 type Claim struct {
 	ID, Fingerprint string
 	Token           int64 // 0 if the message has no key
+	Lease           time.Duration
+
+	// Deposit returns the tally that the record should have if the process dies
+	// from now on. The guard then takes it as stored, and corrects it at release.
+	Deposit func() int64
 }
 
 // A Reader is a store whose handler reads its Claim. Embed Reads to be one.

@@ -22,7 +22,7 @@ type Proxy struct {
 
 	mu        sync.Mutex
 	clients   map[net.Conn]bool // true once a reply to it was swallowed
-	passNext  int // before dropNext applies
+	passNext  int               // before dropNext applies
 	dropNext  int
 	chance    float64
 	random    *rand.Rand
