@@ -26,8 +26,7 @@ const (
 	valueBit  = 1 << 3
 	formBits  = 7
 
-	// Larger chunks leave more unused at the end of each log; smaller ones give
-	// the collector more objects to mark.
+	// A larger chunk would leave more unused at the end of each log.
 	chunkSize = 16 << 10
 
 	// A log of up to this many bytes is not worth freeing or compacting.
@@ -61,10 +60,10 @@ func (l *Log) Bytes() int { return int(l.bytes) }
 // Before reports whether position a comes before b.
 func (l *Log) Before(a, b uint32) bool { return a-l.head < b-l.head }
 
+func (l *Log) chunk(pos uint32) int { return int((pos - l.head&^(chunkSize-1)) / chunkSize) }
+
 // at returns the rest of the chunk from pos.
-func (l *Log) at(pos uint32) []byte {
-	return l.chunks[(pos-l.head&^(chunkSize-1))/chunkSize][pos%chunkSize:]
-}
+func (l *Log) at(pos uint32) []byte { return l.chunks[l.chunk(pos)][pos%chunkSize:] }
 
 // idSpan returns where the id lies in the entry that e starts with.
 func idSpan(e []byte) (from, to int) {
@@ -134,15 +133,18 @@ func (l *Log) Add(k *Key, s State, value string) uint32 {
 
 // extend makes room for a live entry of n bytes at the tail.
 func (l *Log) extend(n int) (pos uint32, e []byte) {
-	// A byte is always left over, to read as padding.
-	if len(l.chunks) == 0 || int(l.tail%chunkSize)+n >= len(l.chunks[len(l.chunks)-1]) {
+	if len(l.chunks) > 0 {
+		e = l.at(l.tail)
+	}
+	if n >= len(e) { // a byte is always left over, to read as padding
 		l.grow(n)
+		e = l.at(l.tail)
 	}
 	pos = l.tail
 	l.tail += uint32(n)
 	l.bytes += uint32(n)
 	l.live++
-	return pos, l.chunks[len(l.chunks)-1][pos%chunkSize:]
+	return pos, e
 }
 
 func (l *Log) grow(n int) {
@@ -156,8 +158,11 @@ func (l *Log) grow(n int) {
 		l.chunks[0] = longer
 	default:
 		l.at(l.tail)[0] = formPadding
-		l.tail += chunkSize - l.tail%chunkSize
-		l.chunks = append(l.chunks, make([]byte, chunkSize))
+		if l.tail += chunkSize - l.tail%chunkSize; l.chunk(l.tail) == len(l.chunks) {
+			// A long log takes several at once, to give the collector fewer objects.
+			slab := make([]byte, (1+len(l.chunks)/16)*chunkSize)
+			l.chunks = slices.AppendSeq(l.chunks, slices.Chunk(slab, chunkSize))
+		}
 	}
 }
 
@@ -204,7 +209,7 @@ func (l *Log) DropBefore(end uint32) {
 			running = append(running, e)
 		}
 	}
-	l.chunks = slices.Delete(l.chunks, 0, int((end-l.head&^(chunkSize-1))/chunkSize))
+	l.chunks = slices.Delete(l.chunks, 0, l.chunk(end))
 	l.head = end
 	moved := l.tail
 	for _, e := range running {
