@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"time"
 
@@ -146,8 +145,4 @@ func (b *backend) finishPlain(ctx context.Context, ds []delivery) bool {
 		}
 	}
 	return ok
-}
-
-func (d *delivery) unrecorded(cause error) {
-	d.outcome, d.err = Unrecorded, fmt.Errorf("%w: recording a success: %w", ErrUnavailable, cause)
 }

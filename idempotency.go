@@ -78,40 +78,6 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 	}
 }
 
-// A delivery is what is known of one message on its way through a wrapper.
-type delivery struct {
-	id, fingerprint string
-	ticket          ticket       // of a claim in memory
-	remote          *remoteClaim // or on a Claimer
-
-	// The tally is the store's count of trouble with this id before now, and the
-	// charge is what this delivery adds to it.
-	tally, charge int64
-
-	err     error
-	state   state
-	outcome Outcome
-	handled bool // the handler got the message
-}
-
-// The units of a tally, which stored records depend on. A crash or panic in a
-// batch has no known culprit, so it marks the messages without counting.
-const (
-	suspicion = 1
-	attempt   = 1000
-)
-
-type state uint8
-
-const (
-	unknown  state = iota // the store has not answered
-	keyless               // there is nothing to ask
-	acquired              // this delivery holds the claim
-	running               // another does
-	done
-	reused // done, with another fingerprint
-)
-
 func (w *wrapper[M]) identify(m *M, d *delivery) {
 	if w.Key != nil {
 		d.id = w.Key(*m)
@@ -123,26 +89,6 @@ func (w *wrapper[M]) identify(m *M, d *delivery) {
 	} else if w.Fingerprint != nil {
 		d.fingerprint = short.Form(w.Fingerprint(*m))
 	}
-}
-
-// begin assumes that the handler will panic. If it returns, that is corrected.
-func (d *delivery) begin(charge int64) {
-	d.outcome, d.err, d.charge, d.handled = Failed, errPanicked, charge, true
-}
-
-func (d *delivery) succeed() { d.outcome, d.err, d.charge = Ran, nil, 0 }
-
-// doneWith is the state of a delivery whose id is done with the stored fingerprint.
-func doneWith[S string | []byte](stored S, fingerprint string) state {
-	if fingerprint != "" && len(stored) > 0 && string(stored) != fingerprint {
-		return reused
-	}
-	return done
-}
-
-func (d *delivery) end(outcome Outcome, err error) error {
-	d.outcome, d.err = outcome, err
-	return err
 }
 
 // deliver decides for one message, the only one in ms and ds: skip, run or wait.
@@ -181,14 +127,6 @@ func (w *wrapper[M]) deliver(ctx context.Context, ms []M, ds []delivery, storeEr
 	}
 }
 
-// reset makes d ask the store again.
-func (d *delivery) reset() {
-	if d.state != keyless {
-		d.state = unknown
-	}
-	d.tally = 0
-}
-
 // withContext adds the end of ctx to the reasons for giving up.
 func withContext(ctx context.Context, err error) error {
 	if ended := ctx.Err(); ended != nil && !errors.Is(err, ended) {
@@ -205,16 +143,13 @@ func (w *wrapper[M]) duplicate(ctx context.Context, m *M, d *delivery) error {
 	return d.end(Skipped, nil)
 }
 
-// runs reports whether d is for the handler, and not a duplicate.
-func (d *delivery) runs() bool { return d.state == acquired || d.state == keyless }
-
 // spent reports whether d has no attempt left after that many more failures.
 func (w *wrapper[M]) spent(d *delivery, more int64) bool {
 	return w.MaxAttempts > 0 && d.state == acquired && d.tally/attempt+more >= int64(w.MaxAttempts)
 }
 
-// run gives the handler the messages that are not duplicates, as the first is
-// not, and ends their claims whatever happens. It returns how many are finished.
+// run gives the handler the messages that are for it, which include the first,
+// and ends their claims whatever happens. It returns how many of ms are finished.
 func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err error) {
 	runCtx, lease := w.hold(ctx, ds)
 	defer w.settle(ctx, ds, lease)
@@ -234,7 +169,7 @@ func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err
 	}
 	if count == 1 {
 		ds[0].begin(attempt)
-		if w.DeadLetter != nil && w.spent(&ds[0], 1) {
+		if w.DeadLetter != nil && w.spent(&ds[0], 1) { // there may be no later delivery to do it
 			defer func() {
 				if returned {
 					return
