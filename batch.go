@@ -18,7 +18,9 @@ import (
 // of its own. Like an [io.Writer], it returns how many leading ones it finished,
 // and an error if that is not all. The wrapped handler returns the position, in
 // the caller's slice, of the first message that is not finished: acknowledge
-// those before it, and have the rest redelivered.
+// those before it. The error, [Permanent] or not, is about that message alone;
+// have the later ones redelivered. If the handler returns an error although it
+// finished every message, the position is the end of the slice.
 //
 // The handler may be called more than once for a batch, which is split at a
 // message that must wait for a running copy or go to a hook. Only the message

@@ -43,7 +43,7 @@ var (
 	rivals    = flag.String("rivals", "", "run only the rivals that match")
 	profile   = flag.String("cpuprofile", "", "write a profile of our last measurement to this file")
 	only      = flag.String("child", "", "internal: measure this row and contender")
-	serverURL = flag.String("url", "", "internal: the row's server")
+	serverURL = flag.String("url", "", "internal: the row's server, or a directory")
 )
 
 func main() {
@@ -77,7 +77,8 @@ type result struct {
 
 // run returns our result, and then the rivals' from best to worst.
 func (r row) run(index int) (results []result) {
-	url := ""
+	url := must(os.MkdirTemp("", "bench")) // for SQLite
+	defer os.RemoveAll(url)
 	if r.server != nil {
 		server := must(r.server())
 		defer func() { check(server.Close()) }()

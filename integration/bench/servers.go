@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"database/sql"
 	"errors"
-	"os"
 	"path/filepath"
 	"strings"
 	"time"
@@ -79,7 +78,7 @@ func (d database) sql(text string) string {
 func (d database) open() *sql.DB {
 	url := *serverURL
 	if d.start == nil {
-		url = filepath.Join(os.TempDir(), "idempotency-bench.db") + "?_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)"
+		url = filepath.Join(url, "bench.db") + "?_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)"
 	}
 	db := must(sql.Open(d.driver, url))
 	db.SetMaxOpenConns(d.pool)

@@ -72,7 +72,7 @@ func (p *Proxy) DropRandomly(chance float64, seed uint64) {
 	p.chance, p.random = chance, rand.New(rand.NewPCG(seed, 0))
 }
 
-// BlackHole, while on, swallows replies and leaves connections open. Turning it
+// BlackHole swallows replies while on, and leaves connections open. Turning it
 // off closes those that lost a reply: their clients would take the next one
 // for the answer to an earlier request, which TCP never lets happen.
 func (p *Proxy) BlackHole(on bool) {
