@@ -130,11 +130,12 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 		deposit = attempt
 	}
 	asked := time.Now()
-	cs := make([]Claim, 0, len(ds))
+	cs, remotes := make([]Claim, 0, len(ds)), make([]remoteClaim, len(ds))
 	for i := range ds {
 		if d := &ds[i]; d.state == unknown {
 			if d.remote == nil || !d.remote.unsure {
-				d.remote = &remoteClaim{token: 1 + rand.Int64N(math.MaxInt64), deposit: deposit}
+				remotes[i] = remoteClaim{token: 1 + rand.Int64N(math.MaxInt64), deposit: deposit}
+				d.remote = &remotes[i]
 			}
 			d.remote.asked = asked
 			cs = append(cs, Claim{ID: d.id, Token: d.remote.token, Add: d.remote.deposit})

@@ -36,13 +36,15 @@ func GoRedis[C interface {
 }, R interface{ Result() (any, error) }, X any](client C) Client {
 	return clientFunc(func(ctx context.Context, commands []Command) {
 		if len(commands) == 1 { // a pipeline of one costs a tenth more
-			commands[0].setResult(client.Do(ctx, commands[0].words()...).Result())
+			commands[0].setResult(client.Do(ctx, commands[0].words(nil)...).Result())
 			return
 		}
 		pipe := client.Pipeline()
 		results := make([]R, len(commands))
+		var words []any
 		for i := range commands {
-			results[i] = pipe.Do(ctx, commands[i].words()...)
+			words = commands[i].words(words)
+			results[i] = pipe.Do(ctx, words...)
 		}
 		_, pipeErr := pipe.Exec(ctx)
 		for i, result := range results {
@@ -55,14 +57,17 @@ func GoRedis[C interface {
 	})
 }
 
-func (c *Command) words() []any {
+// words shares what it can with the last command's, as each new one is an allocation.
+func (c *Command) words(last []any) []any {
 	words := make([]any, 0, len(c.Name)+1+len(c.Args))
-	for _, word := range c.Name {
-		words = append(words, word)
-	}
-	words = append(words, c.Key)
-	for _, word := range c.Args {
-		words = append(words, word)
+	for _, part := range [...][]string{c.Name, {c.Key}, c.Args} {
+		for _, word := range part {
+			if i := len(words); i < len(last) && last[i] == word {
+				words = append(words, last[i])
+			} else {
+				words = append(words, word)
+			}
+		}
 	}
 	return words
 }

@@ -20,6 +20,8 @@ const (
 	lookUp   = `FROM {table} WHERE id = asked.id AND namespace = $1`
 )
 
+// It returns a row for each id that it did not make. One that another statement
+// made meanwhile cannot be read, and stands as held by somebody else.
 const insertManySQL = `WITH asked AS (
   SELECT * FROM unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bigint[]), (SELECT $4::text::bigint[])) AS a(id, token, tally)
 ), found AS (
@@ -27,8 +29,9 @@ const insertManySQL = `WITH asked AS (
 ), made AS (
   INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + ` FROM asked
   WHERE id NOT IN (SELECT id FROM found) AND ` + unsynced + `
-  ON CONFLICT DO NOTHING RETURNING ` + readColumns + `
-) SELECT * FROM found UNION ALL SELECT * FROM made`
+  ON CONFLICT DO NOTHING RETURNING id
+) SELECT * FROM found UNION ALL SELECT id, 1, 'open', 0, 0, NULL, 1 FROM asked
+WHERE id NOT IN (SELECT id FROM found) AND id NOT IN (SELECT id FROM made)`
 
 // For one id, arrays and returned rows would add a quarter to the time.
 const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + `
@@ -64,7 +67,10 @@ func (s *Store) insertPostgres(ctx context.Context, rs []request, lease int64) e
 	}
 	tokens := array(rs, func(b []byte, r request) []byte { return strconv.AppendInt(b, r.Token, 10) })
 	adds := array(rs, func(b []byte, r request) []byte { return strconv.AppendInt(b, r.Add, 10) })
-	return s.readSQL(ctx, rs, s.postgres.insertMany, []any{s.namespace, array(rs, appendID), tokens, adds, lease, lease + s.retention})
+	if err := s.readSQL(ctx, rs, s.postgres.insertMany, []any{s.namespace, array(rs, appendID), tokens, adds, lease, lease + s.retention}); err != nil {
+		return err
+	}
+	return s.afterInsert(ctx, rs, true, lease)
 }
 
 func (s *Store) recordPostgres(ctx context.Context, rs []request) (err error) {
