@@ -165,9 +165,8 @@ func (l *Log) bucketsNeeded() int {
 func (l *Log) reindex() {
 	if n := l.bucketsNeeded(); 8*len(l.index) < 7*n || len(l.index) > max(2*n, smallIndex) {
 		l.index = make([]bucket, n)
-	} else {
-		clear(l.index)
 	}
+	clear(l.index) // a new one too: a fresh page that is read before it is written faults twice
 	l.room, l.indexed = uint32(len(l.index)*maxLoad), l.head
 	l.enter(l.head)
 }
