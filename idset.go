@@ -74,12 +74,17 @@ func (s *idSet) lock(stripe uint64) *shard {
 	return sh
 }
 
+// lockID makes k the key of id, and locks its shard.
+func (s *idSet) lockID(id string, k *idlog.Key) (sh *shard, stripe uint64) {
+	stripe = idlog.Stripe(id)
+	k.Set(id, stripe)
+	return s.lock(stripe), stripe
+}
+
 // get reports whether id is done, and appends its value to buf.
 func (s *idSet) get(id string, buf []byte) ([]byte, bool) {
 	var k idlog.Key
-	stripe := idlog.Stripe(id)
-	k.Set(id, stripe)
-	sh := s.lock(stripe)
+	sh, _ := s.lockID(id, &k)
 	pos, state := sh.log.Find(&k, idlog.Done)
 	if state != 0 {
 		buf = append(buf, sh.log.Value(pos)...)
@@ -91,9 +96,7 @@ func (s *idSet) get(id string, buf []byte) ([]byte, bool) {
 // put makes id done. It returns the size of the shard's open span.
 func (s *idSet) put(id, value string) int32 {
 	var k idlog.Key
-	stripe := idlog.Stripe(id)
-	k.Set(id, stripe)
-	sh := s.lock(stripe)
+	sh, stripe := s.lockID(id, &k)
 	defer sh.mu.Unlock()
 	return sh.put(&k, stripe, value, s.gen.Load())
 }
@@ -101,9 +104,7 @@ func (s *idSet) put(id, value string) int32 {
 // remove undoes put.
 func (s *idSet) remove(id string) {
 	var k idlog.Key
-	stripe := idlog.Stripe(id)
-	k.Set(id, stripe)
-	sh := s.lock(stripe)
+	sh, _ := s.lockID(id, &k)
 	defer sh.mu.Unlock()
 	if sh.remove(&k) {
 		sh.shrink()
@@ -207,9 +208,7 @@ func (sh *shard) finishSlowly(d *delivery, succeeded bool, gen uint64) int32 {
 // ended, or nil if it has.
 func (s *idSet) changed(id string) <-chan struct{} {
 	var k idlog.Key
-	stripe := idlog.Stripe(id)
-	k.Set(id, stripe)
-	sh := s.lock(stripe)
+	sh, stripe := s.lockID(id, &k)
 	defer sh.mu.Unlock()
 	_, isRunning := sh.log.Find(&k, idlog.Running)
 	if _, isDone := sh.log.Find(&k, idlog.Done); isRunning == 0 || isDone != 0 {

@@ -65,19 +65,19 @@ func (l *Log) chunk(pos uint32) int { return int((pos - l.head&^(chunkSize-1)) /
 // at returns the rest of the chunk from pos.
 func (l *Log) at(pos uint32) []byte { return l.chunks[l.chunk(pos)][pos%chunkSize:] }
 
-// idSpan returns where the id lies in the entry that e starts with.
-func idSpan(e []byte) (from, to int) {
+// idEnd returns where the id ends in the entry that e starts with.
+func idEnd(e []byte) int {
 	switch e[0] & formBits {
 	case formUUID:
-		return 1, 17
+		return 17
 	case formText:
-		return 2, 2 + int(e[1])
+		return 2 + int(e[1])
 	}
-	return 1, 33
+	return 33
 }
 
 func sizeOf(e []byte) int {
-	_, n := idSpan(e)
+	n := idEnd(e)
 	if e[0]&valueBit != 0 {
 		n += 1 + int(e[n])
 	}
@@ -90,7 +90,7 @@ func (l *Log) Value(pos uint32) []byte {
 	if e[0]&valueBit == 0 {
 		return nil
 	}
-	_, n := idSpan(e)
+	n := idEnd(e)
 	return e[n+1:][:e[n]]
 }
 

@@ -96,8 +96,7 @@ func TestEqualBytesInOtherFormsDiffer(t *testing.T) {
 	for _, id := range []string{"0f8fad5b-d9cb-469f-a165-70867728950e", fmt.Sprintf("%064d", 1), fmt.Sprintf("%0200d", 1)} {
 		var l Log
 		e := l.at(add(t, &l, id, Done))
-		from, to := idSpan(e)
-		k, _, _ := find(&l, string(e[from:to]))
+		k, _, _ := find(&l, string(e[1:idEnd(e)]))
 		k.hash = hash(e)
 		if _, state := l.Find(k, Done); state != 0 {
 			t.Errorf("the bytes that %q is kept in were taken for it", id)
