@@ -160,6 +160,15 @@ func (b backend) connect(t *testing.T, address, namespace string) connection {
 	return c
 }
 
+// redisClient returns a bare client, for the length of a test.
+func (b backend) redisClient(t *testing.T, address string) redisstore.Client {
+	t.Helper()
+	client, closer, err := b.redis(address)
+	noFault(t, err)
+	t.Cleanup(func() { _ = closer.Close() })
+	return client
+}
+
 // guard keys string messages by themselves.
 func (c connection) guard() idempotency.Guard[string] {
 	return idempotency.Guard[string]{Store: c.store, Key: func(id string) string { return id }}

@@ -32,11 +32,7 @@ func formatFixture(t *testing.T, name, separator string) []string {
 func TestFormat1OnRedis(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
 		_, address := b.start(t)
-		client, closer, err := b.redis(address)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer closer.Close()
+		client := b.redisClient(t, address)
 		do := func(name []string, key string, args ...string) string {
 			commands := []redisstore.Command{{Name: name, Key: key, Args: args}}
 			client.Do(t.Context(), commands)

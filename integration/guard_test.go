@@ -287,11 +287,7 @@ func contendForIDs(t *testing.T, gs []idempotency.Guard[string], during func()) 
 func TestScriptFlush(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
 		_, address := b.start(t)
-		client, closer, err := b.redis(address)
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer closer.Close()
+		client := b.redisClient(t, address)
 		contendForIDs(t, b.replicaGuards(t, address, 2), func() {
 			flush := []redisstore.Command{{Name: []string{"SCRIPT"}, Key: "FLUSH"}}
 			client.Do(t.Context(), flush)

@@ -15,12 +15,6 @@ import (
 // TestInstall is a user outside the checkout, with no network.
 func TestInstall(t *testing.T) {
 	release := module.Version{Path: "github.com/idempotency/idempotency", Version: "v0.1.0"}
-	check := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	run := func(t *testing.T, dir string, env []string, args ...string) string {
 		t.Helper()
 		cmd := exec.CommandContext(t.Context(), args[0], args[1:]...)
@@ -35,15 +29,15 @@ func TestInstall(t *testing.T) {
 	proxy, repo := t.TempDir(), t.TempDir()
 	base := filepath.Join(proxy, release.Path, "@v", release.Version)
 	var zip bytes.Buffer
-	check(modzip.CreateFromDir(&zip, release, ".."))
+	noFault(t, modzip.CreateFromDir(&zip, release, ".."))
 	goMod, err := os.ReadFile("../go.mod")
-	check(err)
-	check(os.MkdirAll(filepath.Dir(base), 0o755))
-	check(os.WriteFile(base+".zip", zip.Bytes(), 0o644))
-	check(os.WriteFile(base+".mod", goMod, 0o644))
-	check(os.WriteFile(base+".info", []byte(`{"Version":"`+release.Version+`"}`), 0o644))
-	check(os.WriteFile(filepath.Join(filepath.Dir(base), "list"), []byte(release.Version), 0o644))
-	check(modzip.Unzip(repo, release, base+".zip"))
+	noFault(t, err)
+	noFault(t, os.MkdirAll(filepath.Dir(base), 0o755))
+	noFault(t, os.WriteFile(base+".zip", zip.Bytes(), 0o644))
+	noFault(t, os.WriteFile(base+".mod", goMod, 0o644))
+	noFault(t, os.WriteFile(base+".info", []byte(`{"Version":"`+release.Version+`"}`), 0o644))
+	noFault(t, os.WriteFile(filepath.Join(filepath.Dir(base), "list"), []byte(release.Version), 0o644))
+	noFault(t, modzip.Unzip(repo, release, base+".zip"))
 	run(t, repo, nil, "sh", "-c", "git init -q && git add . && git -c user.name=test -c user.email= commit -qm release && git tag "+release.Version)
 
 	for name, env := range map[string][]string{
