@@ -184,12 +184,26 @@ func serveOrders(settings string) error {
 	if err != nil {
 		return err
 	}
+	// A process that stops inside a statement, such as the clean-up's, keeps a lock
+	// on the whole SQLite file. So a trap first takes the pool's only connection.
+	quiesce := func() (resume func()) { return func() {} }
+	if b.dialect == sqlstore.SQLite && d.Trap != 0 && d.Mode != viaTx {
+		c.db.SetMaxOpenConns(1)
+		quiesce = func() func() {
+			conn, err := c.db.Conn(context.Background())
+			if err != nil {
+				log.Fatal(err)
+			}
+			return func() { _ = conn.Close() }
+		}
+	}
 	// One short write to a pipe is atomic, and outlives a kill.
 	say := func(n workerNote) { _ = json.NewEncoder(os.Stdout).Encode(n) }
 	type parcelKey struct{}
 	consume := d.consumer(c.guard(), func(ctx context.Context, id string) error {
 		say(workerNote{Parcel: ctx.Value(parcelKey{}).(int), Ran: id})
 		if id == trapOrder && d.Trap != 0 {
+			defer quiesce()()
 			return d.spring(ctx)
 		}
 		time.Sleep(time.Millisecond)
