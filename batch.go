@@ -9,7 +9,7 @@ import (
 	"sync"
 
 	"github.com/idempotency/idempotency/internal/handoff"
-	"github.com/idempotency/idempotency/internal/idlog"
+	"github.com/idempotency/idempotency/internal/idtable"
 )
 
 // WrapBatch is [Guard.Wrap] for a handler of many messages at a time.
@@ -171,10 +171,11 @@ func (h *heldIDs) find(ds []delivery, repeat *delivery) *delivery {
 	}
 	mask := uint64(len(h.slots) - 1)
 	home := func(d *delivery) uint64 {
-		if d.ticket.stripe == 0 {
-			return idlog.Stripe(d.id) & mask
+		k := idtable.Key{Hash: d.ticket.hash}
+		if k.Hash == 0 {
+			k.Set(d.id)
 		}
-		return d.ticket.stripe & mask
+		return k.Hash >> 32 & mask
 	}
 	for ; h.indexed < len(ds); h.indexed++ {
 		if d := &ds[h.indexed]; d.state == acquired {

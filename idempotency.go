@@ -28,6 +28,7 @@ import (
 
 	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/handoff"
+	"github.com/idempotency/idempotency/internal/idtable"
 	"github.com/idempotency/idempotency/internal/short"
 )
 
@@ -54,17 +55,24 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 		if w.Observe != nil {
 			defer w.report(ctx, ds[:])
 		}
-		w.identify(&m, d)
+		if w.Key == nil && w.Fingerprint == nil {
+			d.id = w.metaID.in(unsafe.Pointer(&m)) // identify, without the call
+		}
+		if d.id == "" {
+			w.identify(&m, d)
+		}
 		if !w.local || d.state == keyless {
 			return w.deliver(ctx, ms, ds[:], nil)
 		}
 		// In memory, the two usual cases take these steps directly: the calls
 		// between them would cost a quarter of the delivery.
-		w.memory.claim(d)
-		switch {
-		case d.state == done && w.OnDuplicate == nil:
+		var k idtable.Key
+		k.Set(d.id)
+		w.memory.use(&w.memory.ids).claim(d, &k)
+		if d.state == done && w.OnDuplicate == nil {
 			return d.end(Skipped, nil)
-		case d.state != acquired || w.spent(d, 1):
+		}
+		if w.memory.loadTally(d); d.state != acquired || w.spent(d, 1) {
 			return w.deliver(ctx, ms, ds[:], nil)
 		}
 		defer w.memory.finish(d)

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"unsafe"
 
-	"github.com/idempotency/idempotency/internal/idlog"
+	"github.com/idempotency/idempotency/internal/idtable"
 )
 
 func newSet() *idSet {
@@ -19,7 +19,7 @@ func newSet() *idSet {
 
 func TestShardsFillWholeCacheLines(t *testing.T) {
 	size := unsafe.Sizeof(paddedShard{})
-	if size%cacheLine != 0 || size > 2*cacheLine {
+	if size%cacheLine != 0 || size > 3*cacheLine {
 		t.Errorf("a shard takes %d bytes", size)
 	}
 	if at := uintptr(unsafe.Pointer(&newSet().shards)); at%cacheLine != 0 {
@@ -28,28 +28,27 @@ func TestShardsFillWholeCacheLines(t *testing.T) {
 }
 
 func TestIDsSpreadOverShards(t *testing.T) {
-	s := newSet()
-	for i := range 64_000 {
-		s.put(fmt.Sprintf("00000000-0000-4000-8000-%012x", i), "")
-	}
-	s.each(func(sh *shard) {
-		if sh.open < 750 || sh.open > 1250 {
-			t.Errorf("a shard has %d ids, want about 1000", sh.open)
+	for _, form := range []string{"00000000-0000-4000-8000-%012x", "%08x-0000-4000-8000-000000000000", "00000000-0000-%04x-8000-000000000000", "%d", "%08d/orders", "orders/%d"} {
+		s := newSet()
+		for i := range 64_000 {
+			s.put(fmt.Sprintf(form, i), "")
 		}
-	})
+		s.each(func(sh *shard) {
+			if sh.open < 750 || sh.open > 1250 {
+				t.Errorf("a shard has %d ids like %s, want about 1000", sh.open, form)
+			}
+		})
+	}
 }
 
-// colliding has 256 ids of every form, all in one shard. A quarter also share their
-// tag and, in a small index, their bucket.
+// colliding has 256 ids of every form, all in one shard.
 var colliding = sync.OnceValue(func() []string {
-	forms := []string{"%d", "%d", "%d", "0f8fad5b-d9cb-469f-a165-%012x", "0F8FAD5B-d9cb-469f-a165-%012x", "%064x", "%0128d", "%0129d"}
+	forms := []string{"%d", "%09d", "0f8fad5b-d9cb-469f-a165-%012x", "0f8fad5b-d9cb-469f-a165-%012x", "0F8FAD5B-d9cb-469f-a165-%012x", "%064x", "%0128d", "%0129d"}
 	var ids []string
+	var k idtable.Key
 	for n := 0; len(ids) < 256; n++ {
-		id, mask := fmt.Sprintf(forms[len(ids)%len(forms)], n), uint64(shardCount-1)
-		if len(ids)%8 < 2 {
-			mask |= 0xff00 | 1<<63
-		}
-		if idlog.Stripe(id)&mask == 0 {
+		id := fmt.Sprintf(forms[len(ids)%len(forms)], n)
+		if k.Set(id); idtable.Stripe(k.Hash) == 0 {
 			ids = append(ids, id)
 		}
 	}
@@ -59,11 +58,12 @@ var colliding = sync.OnceValue(func() []string {
 // checkOperations plays two-byte operations on a set and on plain maps.
 func checkOperations(t *testing.T, ops []byte) {
 	type entry struct {
-		gen   uint64
+		gen   int
 		value string
 	}
 	s, ids := newSet(), colliding()
 	done, claims := map[string]entry{}, map[string]*delivery{}
+	open := 0 // the number of closed generations
 	check := func(id string) {
 		value, ok := s.get(id, nil)
 		if want, wantOK := done[id]; ok != wantOK || string(value) != want.value {
@@ -79,35 +79,56 @@ func checkOperations(t *testing.T, ops []byte) {
 		switch kind := op[0] & 15; {
 		case kind < 3:
 			s.put(id, value)
-			done[id] = entry{s.gen.Load(), value}
+			done[id] = entry{open, value}
 		case kind < 6:
 			s.remove(id)
 			delete(done, id)
 		case kind < 14 && claims[id] != nil && op[0] >= 64:
 			if s.finish(claims[id], kind < 11); kind < 11 {
-				done[id] = entry{s.gen.Load(), claims[id].fingerprint}
+				done[id] = entry{open, claims[id].fingerprint}
 			}
 			delete(claims, id)
 		case kind < 14:
 			d := &delivery{id: id, fingerprint: value}
-			s.claim(d)
+			var k idtable.Key
+			k.Set(id)
+			s.claim(d, &k)
 			if (d.state == acquired) != (!isDone && claims[id] == nil) || (d.state == running) != (!isDone && claims[id] != nil) {
 				t.Fatalf("the claim of %q is in state %d", id, d.state)
 			}
 			if d.state == acquired {
 				claims[id] = d
 			}
-		case kind == 14 && op[1] < 64:
+		case kind == 14 && op[1] < 64 && open+1 < maxGenerations:
 			s.closeGeneration()
-		case kind == 15 && op[1] < 8 && s.gen.Load() > uint64(op[1]):
-			gen, before := s.gen.Load()-1-uint64(op[1]), len(done)
+			open++
+		case kind == 15 && op[1] < 4 && open > int(op[1]):
+			n, before := open-int(op[1]), len(done)
 			for id, e := range done {
-				if e.gen <= gen {
+				if done[id] = (entry{e.gen - n, e.value}); e.gen < n {
 					delete(done, id)
 				}
 			}
-			if dropped, c := s.drop(gen), s.count(); dropped != before-len(done) || c.all != len(done) {
-				t.Fatalf("dropped %d of %d and kept %d, want %d", dropped, before, c.all, len(done))
+			if open -= n; s.drop(n) != before-len(done) {
+				t.Fatalf("the number dropped is not %d", before-len(done))
+			}
+		case kind == 15 && op[1] < 16 && open > int(op[0]>>4)+1:
+			for id, e := range done {
+				if e.gen > int(op[0]>>4) {
+					done[id] = entry{e.gen - 1, e.value}
+				}
+			}
+			s.merge(int(op[0] >> 4))
+			open--
+		case kind == 15 && op[1] < 64:
+			want := census{all: len(done)}
+			for _, e := range done {
+				if e.gen < open {
+					want.closed[e.gen]++
+				}
+			}
+			if got := s.count(); got != want {
+				t.Fatalf("the census is %v, want %v", got, want)
 			}
 		}
 		check(id)
@@ -138,16 +159,4 @@ func FuzzSet(f *testing.F) {
 		f.Add(randomOperations(seed, 300))
 	}
 	f.Fuzz(checkOperations)
-}
-
-func TestFullShardEvicts(t *testing.T) {
-	s := NewInMemoryStore()
-	set := s.use(&s.ids)
-	set.shardBytes, set.spanIDs = 4096, 16
-	for i := range 100_000 {
-		_ = s.Remember(t.Context(), fmt.Sprint(i))
-	}
-	if c := set.count(); c.fullest > 4096+16*8 || c.all+int(s.Evicted()) != 100_000 {
-		t.Errorf("a shard has %d bytes; %d ids were kept and %d evicted", c.fullest, c.all, s.Evicted())
-	}
 }

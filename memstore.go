@@ -5,12 +5,15 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 	"weak"
 
-	"github.com/idempotency/idempotency/internal/idlog"
+	"github.com/idempotency/idempotency/internal/idtable"
+	"github.com/idempotency/idempotency/internal/short"
 )
 
 // InMemoryStore is a [Store] for one process, and for tests. It forgets
@@ -26,7 +29,7 @@ type InMemoryStore struct {
 
 	// MaxIDs is how many of the newest ids are kept, whatever their age. Older
 	// ones are evicted in groups, so Len can exceed it a little. Zero means 10
-	// million. No store keeps more than about 60 GiB of ids.
+	// million.
 	MaxIDs int
 
 	ids     atomic.Pointer[boundedSet]
@@ -39,7 +42,7 @@ func NewInMemoryStore() *InMemoryStore { return &InMemoryStore{} }
 // Seen reports whether the id is remembered.
 func (s *InMemoryStore) Seen(_ context.Context, messageID string) (seen bool, _ error) {
 	if ids := s.ids.Load(); ids != nil {
-		var fingerprint [255]byte
+		var fingerprint [short.Max]byte
 		_, seen = ids.get(messageID, fingerprint[:0])
 	}
 	return seen, nil
@@ -86,26 +89,22 @@ func (s *InMemoryStore) Evicted() uint64 {
 func (s *InMemoryStore) Purge() {
 	for _, set := range [...]*boundedSet{s.ids.Load(), s.tallies.Load()} {
 		if set != nil {
-			set.mu.Lock()
-			set.drop(set.closeGeneration())
-			set.mu.Unlock()
+			set.purge()
 		}
 	}
 }
 
 func (s *InMemoryStore) claim(d *delivery) {
-	s.use(&s.ids).claim(d)
-	if d.state == acquired && s.tallies.Load() != nil {
-		s.loadTally(d)
-	}
+	var k idtable.Key
+	k.Set(d.id)
+	s.use(&s.ids).claim(d, &k)
+	s.loadTally(d)
 }
 
 func (s *InMemoryStore) claimAll(ds []delivery) {
 	s.use(&s.ids).claimAll(ds)
-	for i := 0; i < len(ds) && s.tallies.Load() != nil; i++ {
-		if ds[i].state == acquired {
-			s.loadTally(&ds[i])
-		}
+	for i := range ds {
+		s.loadTally(&ds[i])
 	}
 }
 
@@ -136,6 +135,15 @@ func (s *InMemoryStore) release(d *delivery) {
 }
 
 func (s *InMemoryStore) loadTally(d *delivery) {
+	if s.tallies.Load() != nil {
+		s.lookUpTally(d)
+	}
+}
+
+func (s *InMemoryStore) lookUpTally(d *delivery) {
+	if d.state != acquired {
+		return
+	}
 	var buf [8]byte
 	if value, ok := s.tallies.Load().get(d.id, buf[:0]); ok {
 		d.tally = int64(binary.BigEndian.Uint64(value))
@@ -168,10 +176,9 @@ func (s *InMemoryStore) create(p *atomic.Pointer[boundedSet]) *boundedSet {
 }
 
 type limits struct {
-	ttl        time.Duration
-	maxIDs     int
-	shardBytes int
-	spanIDs    int32 // a shard with this many new ids closes the generation
+	ttl    time.Duration
+	maxIDs int
+	share  int // a shard with this many new ids closes the generation
 }
 
 func (s *InMemoryStore) limits() limits {
@@ -179,13 +186,8 @@ func (s *InMemoryStore) limits() limits {
 		panic(fmt.Sprintf("idempotency: InMemoryStore has TTL %v and MaxIDs %d; make each positive, or 0 for its default", s.TTL, s.MaxIDs))
 	}
 	maxIDs := cmp.Or(s.MaxIDs, 10_000_000)
-	return limits{
-		ttl:        cmp.Or(s.TTL, 24*time.Hour),
-		maxIDs:     maxIDs,
-		shardBytes: idlog.MaxBytes - 64<<20, // less what can arrive before the next check
-		// Len exceeds maxIDs by three generations at most, each a 32nd of it.
-		spanIDs: int32(min(max(maxIDs/32/shardCount, 16), 1<<16)),
-	}
+	// Len exceeds maxIDs by three generations at most, each a 24th of it.
+	return limits{ttl: cmp.Or(s.TTL, 24*time.Hour), maxIDs: maxIDs, share: max(maxIDs/24/shardCount, 16)}
 }
 
 // A boundedSet is an idSet that drops old generations, by age and for room.
@@ -196,41 +198,54 @@ type boundedSet struct {
 	ticking atomic.Bool
 	evicted atomic.Uint64
 
-	mu    sync.Mutex // held while dropping; guards ticks
-	ticks []tick
+	mu   sync.Mutex  // held while counting or changing generations; guards ends
+	ends []time.Time // of the closed generations; zero for one that was closed for its size
 }
 
-// A tick says that every id up to a generation was done by a time.
-type tick struct {
-	gen uint64
-	at  time.Time
-}
-
-// grew follows each new id, with the size of the span that it joined.
-func (b *boundedSet) grew(open int32) {
-	if open >= b.spanIDs || !b.ticking.Load() {
+// grew follows each new id, with its shard's share of the open generation.
+func (b *boundedSet) grew(open int) {
+	if open >= b.share || !b.ticking.Load() {
 		b.maintain(open)
 	}
 }
 
-func (b *boundedSet) maintain(open int32) {
+func (b *boundedSet) maintain(open int) {
 	b.startTimer()
-	if open < b.spanIDs {
+	if open < b.share {
 		return
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.closeGeneration()
-	b.evict()
+	c := b.closeGeneration()
+	b.ends = append(b.ends, time.Time{})
+	b.evict(&c)
 }
 
-// evict follows the closing of a generation. It returns the number of ids left.
-func (b *boundedSet) evict() int {
-	c := b.count()
-	for ; c.inOldest > 0 && (c.all-c.inOldest >= b.maxIDs || c.fullest > b.shardBytes); c = b.count() {
-		b.evicted.Add(uint64(b.drop(c.oldest)))
+// evict follows the closing of a generation, and leaves room to close another.
+func (b *boundedSet) evict(c *census) {
+	n := 0
+	for ; n < len(b.ends) && c.all-c.closed[n] >= b.maxIDs; n++ {
+		c.all -= c.closed[n]
 	}
-	return c.all
+	if n > 0 {
+		b.evicted.Add(uint64(b.drop(n)))
+		b.ends = slices.Delete(b.ends, 0, n)
+	} else if len(b.ends)+1 == maxGenerations {
+		b.mergeSmallest(c)
+	}
+}
+
+// mergeSmallest frees a rank when Forget has left many small generations. None
+// gets a later end: the timer closes at most 50, so there is a choice of others.
+func (b *boundedSet) mergeSmallest(c *census) {
+	best, least := 0, math.MaxInt
+	for i, end := range b.ends[:len(b.ends)-1] {
+		if n := c.closed[i] + c.closed[i+1]; end.IsZero() && n < least {
+			best, least = i, n
+		}
+	}
+	b.merge(best)
+	b.ends = slices.Delete(b.ends, best, best+1)
 }
 
 // startTimer holds the set weakly, so that an abandoned store is collected. It
@@ -240,7 +255,7 @@ func (b *boundedSet) startTimer() {
 		return
 	}
 	set := weak.Make(b)
-	// An id waits up to a period for its tick, and another to be dropped.
+	// An id waits up to a period for its generation to end, and another to be dropped.
 	time.AfterFunc(max(b.ttl/48, time.Millisecond), func() {
 		if b := set.Value(); b != nil {
 			b.expire()
@@ -251,20 +266,31 @@ func (b *boundedSet) startTimer() {
 func (b *boundedSet) expire() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	gen := b.closeGeneration()
+	b.closeGeneration()
 	now := time.Now()
-	b.ticks = append(b.ticks, tick{gen, now})
+	b.ends = append(b.ends, now)
 	due := 0
-	for now.Sub(b.ticks[due].at) >= b.ttl {
-		due++
+	for i, end := range b.ends {
+		if !end.IsZero() && now.Sub(end) >= b.ttl {
+			due = i + 1
+		}
 	}
-	if due > 0 {
-		b.drop(b.ticks[due-1].gen)
-		b.ticks = b.ticks[due:]
-	}
+	b.drop(due)
+	b.ends = slices.Delete(b.ends, 0, due)
+	c := b.count()
+	b.evict(&c)
 	// In this order, an id that the count misses starts the timer itself.
 	b.ticking.Store(false)
-	if b.evict() > 0 {
+	if b.count().all > 0 {
 		b.startTimer()
 	}
+}
+
+func (b *boundedSet) purge() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closeGeneration()
+	b.drop(len(b.ends) + 1)
+	b.ends = nil
+	b.each(func(*shard) {}) // frees the memory now
 }

@@ -223,3 +223,25 @@ func TestSlowTrafficIsBoundedToo(t *testing.T) {
 		}
 	})
 }
+
+// Forgetting nearly every id, some time later, leaves more generations than there are ranks.
+func TestSparseSurvivorsKeepTheirOrderAndTTL(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const limit, rounds = 1000, 400
+		store := &idempotency.InMemoryStore{MaxIDs: 3 * limit}
+		ms := traffic(limit)
+		for i := range rounds {
+			wantIs(t, store.Remember(t.Context(), fmt.Sprint(i)), nil)
+			deliverAll(t, idempotency.Wrap(store, succeed), ms)
+			forgetAll(t, store, ms)
+			time.Sleep(3 * time.Minute)
+		}
+		wantEqual(t, "Len", store.Len(), rounds)
+		time.Sleep(4 * time.Hour) // the first is a day old
+		for i := range rounds {
+			wantEqual(t, "kept for the TTL", i+1 == rounds || seen(t, store, fmt.Sprint(i+1)), true)
+			wantEqual(t, "kept 5% longer", seen(t, store, fmt.Sprint(i-24)), false)
+			time.Sleep(3 * time.Minute)
+		}
+	})
+}

@@ -1,0 +1,144 @@
+package idtable
+
+import "math/bits"
+
+// A table is an open-addressed hash table, in groups of seven slots. An entry is
+// in its home group or, if that was full, in the first after it that was not.
+type table struct {
+	// A byte of each slot's hash, or 0 if it is free. The top byte has a bit, chosen
+	// by hash, for the entries that spilled past the group.
+	tags    []uint64
+	ranks   [][8]Rank // 0 if the slot is free, or its entry is in the queue
+	entries [][slots]entry
+	arena   *arena
+
+	old   *table // one that is being emptied into this one
+	moved int    // groups of old that are empty by now
+}
+
+// An entry is a Key's hash and one more word: the rest of a UUID that has no
+// value, or else a ref.
+type entry struct{ hash, word uint64 }
+
+// inArena is added to the rank of an entry whose word is a ref.
+const inArena Rank = 128
+
+const (
+	slots   = 7
+	maxLoad = 6 // entries a group, on average; past that, probes get long
+
+	highs = 0x0080808080808080 // the high bit of each slot's byte
+)
+
+func newTable(groups int, a *arena) table {
+	t := table{tags: make([]uint64, groups), ranks: make([][8]Rank, groups), entries: make([][slots]entry, groups), arena: a}
+	clear(t.tags) // a fresh page that is read before it is written faults twice
+	return t
+}
+
+// From the top, a hash has 26 bits for the home group, 8 for the tag, 6 for the
+// caller's choice of set, and 3 for the spill bit.
+
+// Stripe returns a number below 64 that is independent of an id's place in a set.
+func Stripe(hash uint64) uint64 { return hash >> 24 & 63 }
+
+func tag(hash uint64) uint64      { return max(hash>>30&0xff, 2) } // matches could mistake 1 for 0
+func spillBit(hash uint64) uint64 { return 1 << (56 | hash>>21&7) }
+
+func (t *table) home(hash uint64) uint { return uint(hash >> 32 * uint64(len(t.tags)) >> 32) }
+
+func (t *table) next(group uint) uint {
+	if group++; group == uint(len(t.tags)) {
+		return 0
+	}
+	return group
+}
+
+// matches sets the high bit of each slot with the tag, and rarely of a later used one.
+func matches(tags, tag uint64) uint64 {
+	x := tags ^ tag*ones
+	return (x - ones) &^ x & highs
+}
+
+// first returns the first slot of some matches.
+func first(matches uint64) uint { return uint(bits.TrailingZeros64(matches)) >> 3 & 7 }
+
+// vacancy returns the first group with room for an entry whose home is full, and
+// the number of spill bits that it had to set.
+func (t *table) vacancy(hash uint64) (group uint, spills int32) {
+	for group = t.home(hash); matches(t.tags[group], 0) == 0; group = t.next(group) {
+		if t.tags[group]&spillBit(hash) == 0 {
+			t.tags[group] |= spillBit(hash)
+			spills++
+		}
+	}
+	return group, spills
+}
+
+// reserve tags the first free slot of a group, and returns it.
+func reserve(tags *uint64, hash uint64) uint {
+	free := matches(*tags, 0)
+	*tags |= free & -free >> 7 * tag(hash)
+	return first(free)
+}
+
+// free empties a slot.
+func (t *table) free(group, slot uint) {
+	if t.ranks[group][slot]&inArena != 0 {
+		t.arena.release(ref(t.entries[group][slot].word))
+	}
+	t.ranks[group][slot] = 0
+	t.tags[group] &^= 0xff << (slot * 8)
+}
+
+// take moves in the entries of old's next n groups, and counts spills as vacancy
+// does. Homes are in the same order in any table, so this goes through memory from
+// end to end.
+func (t *table) take(n int) (spills int32) {
+	old := t.old
+	for end := t.moved + min(n, len(old.tags)-t.moved); t.moved < end; t.moved++ {
+		tags, ranks, entries := &old.tags[t.moved], &old.ranks[t.moved], &old.entries[t.moved]
+		for used := ^matches(*tags, 0) & highs; used != 0; used &= used - 1 {
+			e, r := entries[first(used)], ranks[first(used)]
+			if t.arena != old.arena && r&inArena != 0 {
+				e.word = uint64(t.arena.clone(old.arena, ref(e.word)))
+			}
+			g := t.home(e.hash)
+			if matches(t.tags[g], 0) == 0 {
+				var more int32
+				g, more = t.vacancy(e.hash)
+				spills += more
+			}
+			slot := reserve(&t.tags[g], e.hash)
+			t.entries[g][slot], t.ranks[g][slot] = e, r
+		}
+		*tags, *ranks = *tags&(0xff<<56), [8]Rank{}
+	}
+	if t.moved == len(old.tags) {
+		t.old = nil
+	}
+	return spills
+}
+
+// lower takes n off each rank above a bound. If asked, it removes the other done
+// entries, and counts them. It works on a group's seven ranks at once.
+func (t *table) lower(above, n Rank, removeRest bool) (removed int) {
+	var removing uint64
+	if removeRest {
+		removing = highs
+	}
+	tags, ranks := t.tags, t.ranks[:len(t.tags)]
+	for g := range tags {
+		all := le.Uint64(ranks[g][:])
+		higher := (all&^highs + uint64(MaxRank-above)*ones) & highs
+		gone := (all&^highs + uint64(MaxRank-Running)*ones) & removing &^ higher
+		for refs := gone & all; refs != 0; refs &= refs - 1 {
+			t.arena.release(ref(t.entries[g][first(refs)].word))
+		}
+		gone >>= 7
+		removed += int(gone * ones >> 56)
+		le.PutUint64(ranks[g][:], all&^(gone*0xff)-higher>>7*uint64(n))
+		tags[g] &^= gone * 0xff
+	}
+	return removed
+}
