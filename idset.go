@@ -237,10 +237,10 @@ func (sh *shard) put(k *idtable.Key, value string) int {
 
 func (sh *shard) remove(k *idtable.Key) {
 	place, rank := sh.ids.Find(k, idtable.Done)
-	switch {
-	case rank == 0:
+	switch rank {
+	case 0:
 		return
-	case rank == idtable.Oldest+sh.older:
+	case idtable.Oldest + sh.older:
 		sh.open--
 	default:
 		sh.closed[rank-idtable.Oldest]--
