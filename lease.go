@@ -2,6 +2,7 @@ package idempotency
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -9,14 +10,14 @@ import (
 	"github.com/idempotency/idempotency/internal/handoff"
 )
 
-// A lease keeps claims on a Claimer alive while their handler runs. It has a
-// goroutine only once the handler has run for a quarter of it.
+// A lease keeps claims on a Claimer alive while their handler runs. Most end
+// before they are given a goroutine to renew them.
 type lease struct {
 	store  *sharedStore
 	claims []Claim
 	caller context.Context
 	cancel context.CancelCauseFunc // of the handler's context
-	unplan func() bool             // stops that goroutine from starting
+	since  time.Time               // when the claims were asked for
 	over   chan struct{}
 	lapsed atomic.Bool
 }
@@ -25,11 +26,10 @@ const renewalsPerLease = 3
 
 func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context, *lease) {
 	l := &lease{store: s, caller: ctx, claims: make([]Claim, 0, len(ds)), over: make(chan struct{})}
-	var since time.Time
 	for i := range ds {
 		if d := &ds[i]; d.state == acquired {
 			l.claims = append(l.claims, Claim{ID: d.id, Token: d.remote.token})
-			since = d.remote.asked // the same for all
+			l.since = d.remote.asked // the same for all
 		}
 	}
 	if s.handsOff {
@@ -44,21 +44,52 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 		ctx = handoff.With(ctx, c)
 	}
 	ctx, l.cancel = context.WithCancelCause(ctx)
-	switch age := time.Since(since); {
+	switch age := time.Since(l.since); {
 	case len(l.claims) == 0:
 	case age >= s.lease:
 		l.lose()
 	case age > s.lease/16:
-		go l.keep(since)
+		go l.keep()
 	default:
-		l.unplan = context.AfterFunc(s.early.Detach(ctx), func() { l.keep(since) })
+		s.young.add(l)
 	}
 	return ctx, l
 }
 
-// keep renews the claims, which were last asked for at since.
-func (l *lease) keep(since time.Time) {
-	length := l.store.lease
+// youngLeases share one timer, which starts their goroutines before a renewal is due.
+type youngLeases struct {
+	mu     sync.Mutex
+	leases map[*lease]struct{} // nil unless the timer is running
+}
+
+func (y *youngLeases) add(l *lease) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	if y.leases == nil {
+		y.leases = map[*lease]struct{}{}
+		time.AfterFunc(l.store.lease/4, y.keepAll)
+	}
+	y.leases[l] = struct{}{}
+}
+
+func (y *youngLeases) remove(l *lease) {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	delete(y.leases, l)
+}
+
+func (y *youngLeases) keepAll() {
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	for l := range y.leases {
+		go l.keep()
+	}
+	y.leases = nil
+}
+
+// keep renews the claims until the lease ends or is lost.
+func (l *lease) keep() {
+	length, since := l.store.lease, l.since
 	// A timer, as a renewal can hang for longer than the lease.
 	lapse := time.AfterFunc(length-time.Since(since), l.lose)
 	defer lapse.Stop()
@@ -110,9 +141,7 @@ func (l *lease) lose() {
 func (l *lease) lost() bool { return l != nil && l.lapsed.Load() }
 
 func (l *lease) end() {
-	if l.unplan != nil {
-		l.unplan()
-	}
+	l.store.young.remove(l)
 	l.cancel(nil)
 	l.lapsed.Store(true)
 	close(l.over)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/backoff"
-	"github.com/idempotency/idempotency/internal/coarse"
 	"github.com/idempotency/idempotency/internal/group"
 	"github.com/idempotency/idempotency/internal/handoff"
 )
@@ -18,9 +17,10 @@ import (
 // A sharedStore drives a Claimer: it groups calls and retries them.
 type sharedStore struct {
 	lease    time.Duration
-	patience time.Duration   // for recording a success
-	early    *coarse.Timeout // ends before a lease needs renewing
-	handsOff bool            // the handler is sqlstore.WrapTx
+	patience time.Duration // for recording a success
+	handsOff bool          // the handler is sqlstore.WrapTx
+
+	young youngLeases
 
 	// Separate, so that a flood of claims cannot hold up a renewal.
 	claims, renewals, finishes group.Lane[Claim]
@@ -28,14 +28,13 @@ type sharedStore struct {
 
 func newSharedStore(store Claimer, lease, wait time.Duration) *sharedStore {
 	// A lost reply should leave time to ask again within the lease.
-	timeout := coarse.New(max(lease/4, 500*time.Millisecond))
+	timeout := max(lease/4, 500*time.Millisecond)
 	claim := func(ctx context.Context, cs []Claim) error { return store.Claim(ctx, cs, lease) }
 	renew := func(ctx context.Context, cs []Claim) error { return store.Renew(ctx, cs, lease) }
 	_, handsOff := store.(handoff.Reader)
 	return &sharedStore{
 		handsOff: handsOff,
 		lease:    lease,
-		early:    coarse.New(lease / 4),
 		patience: max(wait, lease),
 		claims:   group.Lane[Claim]{Send: distinct(claim, true), Timeout: timeout},
 		renewals: group.Lane[Claim]{Send: distinct(renew, false), Timeout: timeout},

@@ -31,8 +31,11 @@ func (t *Timeout) Detach(ctx context.Context) context.Context {
 		p.ctx, p.cancel = context.WithTimeout(context.Background(), t.length+t.length/16)
 		t.current.Store(p)
 	}
-	return &detached{p.ctx, ctx}
+	return WithValues(p.ctx, ctx)
 }
+
+// WithValues returns a context that ends with timeout and has the other's values.
+func WithValues(timeout, values context.Context) context.Context { return &detached{timeout, values} }
 
 type detached struct {
 	context.Context

@@ -4,11 +4,8 @@ package group
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
-
-	"github.com/idempotency/idempotency/internal/coarse"
 )
 
 // MaxItems keeps a trip short, and within every database's limit on parameters.
@@ -25,10 +22,11 @@ type Lane[T any] struct {
 
 	// Timeout bounds a trip. The lane then goes on without it, as some clients
 	// ignore their context.
-	Timeout *coarse.Timeout
+	Timeout time.Duration
 
 	mu    sync.Mutex
 	queue []*trip[T]
+	shift *shift[T]
 	busy  bool
 	quick bool // the last trip was, and succeeded
 	size  int  // of the last trip: a guess at the next
@@ -38,19 +36,27 @@ type trip[T any] struct {
 	values context.Context // of the first caller
 	items  []T
 	err    error
-	done   chan struct{}
+	done   chan struct{}   // nil if the one caller makes the trip itself
+	leave  <-chan struct{} // closed when that caller wants to go
+
+	start time.Time
+	shift *shift[T]
 }
 
 // Do sends up to MaxItems items, and overwrites them with their answers. If
 // mayLeave is set, it returns when ctx ends, with a channel that is closed when
 // the trip is over.
 func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-chan struct{}, err error) {
+	var leave <-chan struct{}
+	if mayLeave {
+		leave = ctx.Done()
+	}
 	l.mu.Lock()
 	idle := !l.busy
 	l.busy = true
 	if idle && l.quick {
 		l.mu.Unlock()
-		return nil, l.alone(ctx, items, mayLeave)
+		return nil, l.alone(&trip[T]{values: ctx, items: items, leave: leave})
 	}
 	if n := len(l.queue); n == 0 || len(l.queue[n-1].items)+len(items) > MaxItems {
 		l.queue = append(l.queue, &trip[T]{values: ctx, items: make([]T, 0, max(l.size, len(items))), done: make(chan struct{})})
@@ -63,10 +69,6 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 		go func() { l.drive(l.next(false)) }()
 	}
 
-	var leave <-chan struct{}
-	if mayLeave {
-		leave = ctx.Done()
-	}
 	select {
 	case <-leave:
 		return t.done, ctx.Err()
@@ -78,28 +80,21 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 	return nil, t.err
 }
 
-func (l *Lane[T]) alone(ctx context.Context, items []T, mayLeave bool) error {
-	tripCtx := l.Timeout.Detach(ctx)
-	quick, inTime := false, context.AfterFunc(tripCtx, func() { l.drive(l.next(false)) })
-	if mayLeave && ctx.Done() != nil {
-		var cancel context.CancelFunc
-		tripCtx, cancel = context.WithCancel(tripCtx)
-		defer cancel()
-		// An answer that is about to come is worth more than a prompt return.
-		defer context.AfterFunc(ctx, func() { time.AfterFunc(50*quickTrip, cancel) })()
-	}
+func (l *Lane[T]) alone(t *trip[T]) error {
+	ctx, quick := l.begin(t), false
 	defer func() {
-		if inTime() {
-			if t := l.next(quick); t != nil {
-				go l.drive(t)
+		if l.end(t.shift) != nil {
+			if next := l.next(quick); next != nil {
+				go l.drive(next)
 			}
 		}
 	}()
-	start := time.Now()
-	err := l.Send(tripCtx, items)
-	quick = err == nil && time.Since(start) < quickTrip
+	err := l.Send(ctx, t.items)
+	quick = t.wasQuick(err)
 	return err
 }
+
+func (t *trip[T]) wasQuick(err error) bool { return err == nil && time.Since(t.start) < quickTrip }
 
 // drive makes trips, from t on, until none is queued.
 func (l *Lane[T]) drive(t *trip[T]) {
@@ -110,17 +105,11 @@ func (l *Lane[T]) drive(t *trip[T]) {
 
 // make makes a trip and returns the next, unless it took too long.
 func (l *Lane[T]) make(t *trip[T]) *trip[T] {
-	ctx := l.Timeout.Detach(t.values)
-	inTime := context.AfterFunc(ctx, func() {
-		l.fail(t, fmt.Errorf("the store did not answer: %w", ctx.Err()))
-		l.drive(l.next(false))
-	})
-	start := time.Now()
-	err := l.Send(ctx, t.items)
-	if !inTime() {
+	err := l.Send(l.begin(t), t.items)
+	if l.end(t.shift) == nil {
 		return nil
 	}
-	next := l.next(err == nil && time.Since(start) < quickTrip)
+	next := l.next(t.wasQuick(err))
 	t.err = err
 	close(t.done)
 	return next

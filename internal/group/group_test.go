@@ -7,13 +7,11 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-
-	"github.com/idempotency/idempotency/internal/coarse"
 )
 
 // An item is how long its trip takes; the answer is the size of the trip.
 func newLane(heedContext bool) *Lane[time.Duration] {
-	return &Lane[time.Duration]{Timeout: coarse.New(time.Minute), Send: func(ctx context.Context, items []time.Duration) error {
+	return &Lane[time.Duration]{Timeout: time.Minute, Send: func(ctx context.Context, items []time.Duration) error {
 		if !heedContext {
 			ctx = context.Background()
 		}
