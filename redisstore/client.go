@@ -35,16 +35,19 @@ func GoRedis[C interface {
 	Exec(context.Context) ([]X, error)
 }, R interface{ Result() (any, error) }, X any](client C) Client {
 	return clientFunc(func(ctx context.Context, commands []Command) {
+		if len(commands) == 0 {
+			return
+		}
+		words := wordsOf(commands)
 		if len(commands) == 1 { // a pipeline of one costs a tenth more
-			commands[0].setResult(client.Do(ctx, commands[0].words(nil)...).Result())
+			commands[0].setResult(client.Do(ctx, words...).Result())
 			return
 		}
 		pipe := client.Pipeline()
 		results := make([]R, len(commands))
-		var words []any
 		for i := range commands {
-			words = commands[i].words(words)
-			results[i] = pipe.Do(ctx, words...)
+			n := commands[i].length()
+			results[i], words = pipe.Do(ctx, words[:n:n]...), words[n:]
 		}
 		_, pipeErr := pipe.Exec(ctx)
 		for i, result := range results {
@@ -57,17 +60,25 @@ func GoRedis[C interface {
 	})
 }
 
-// words shares what it can with the last command's, as each new one is an allocation.
-func (c *Command) words(last []any) []any {
-	words := make([]any, 0, len(c.Name)+1+len(c.Args))
-	for _, part := range [...][]string{c.Name, {c.Key}, c.Args} {
-		for _, word := range part {
-			if i := len(words); i < len(last) && last[i] == word {
-				words = append(words, last[i])
-			} else {
-				words = append(words, word)
+func (c *Command) length() int { return len(c.Name) + 1 + len(c.Args) }
+
+// wordsOf returns the words of all the commands. Each new one is an allocation, so
+// a command shares what it can with the one before.
+func wordsOf(commands []Command) []any {
+	words := make([]any, 0, len(commands)*commands[0].length())
+	var last []any
+	for i := range commands {
+		c, start := &commands[i], len(words)
+		for _, part := range [...][]string{c.Name, {c.Key}, c.Args} {
+			for _, word := range part {
+				if at := len(words) - start; at < len(last) && last[at] == word {
+					words = append(words, last[at])
+				} else {
+					words = append(words, word)
+				}
 			}
 		}
+		last = words[start:]
 	}
 	return words
 }

@@ -103,9 +103,11 @@ func (s *Store) Forget(ctx context.Context, messageID string) error {
 func (s *Store) Claim(ctx context.Context, claims []idempotency.Claim, lease time.Duration) error {
 	// One plain command settles the common cases: a new id and a done one.
 	lifetime := s.lifetime(lease)
-	commands := make([]Command, len(claims))
-	for i, c := range claims {
-		commands[i] = Command{Name: set, Key: s.key(c.ID), Args: []string{openRecord(c.Add, s.keep, c.Token), "NX", "GET", "PX", lifetime}}
+	commands, args := make([]Command, len(claims)), make([][5]string, len(claims))
+	for i := range claims {
+		c := &claims[i]
+		args[i] = [...]string{openRecord(c.Add, s.keep, c.Token), "NX", "GET", "PX", lifetime}
+		commands[i] = Command{Name: set, Key: s.key(c.ID), Args: args[i][:]}
 	}
 	s.client.Do(ctx, commands)
 
