@@ -28,7 +28,6 @@ import (
 
 	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/handoff"
-	"github.com/idempotency/idempotency/internal/idtable"
 	"github.com/idempotency/idempotency/internal/short"
 )
 
@@ -66,9 +65,7 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 		}
 		// In memory, the two usual cases take these steps directly: the calls
 		// between them would cost a quarter of the delivery.
-		var k idtable.Key
-		k.Set(d.id)
-		w.memory.use(&w.memory.ids).claim(d, &k)
+		w.memory.use(&w.memory.ids).claim(d, nil)
 		if d.state == done && w.OnDuplicate == nil {
 			return d.end(Skipped, nil)
 		}

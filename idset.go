@@ -110,8 +110,13 @@ func (s *idSet) remove(id string) {
 	sh.remove(&k)
 }
 
-// claim gives d, whose key is k, a running entry, unless its id has an entry already.
+// claim gives d a running entry, unless its id has an entry already. k is the
+// id's key, if the caller has it.
 func (s *idSet) claim(d *delivery, k *idtable.Key) {
+	if k == nil {
+		k = new(idtable.Key)
+		k.Set(d.id)
+	}
 	sh := s.shard(k.Hash) // lock, without the call
 	sh.mu.Lock()
 	s.refresh(sh)

@@ -90,9 +90,7 @@ func checkOperations(t *testing.T, ops []byte) {
 			delete(claims, id)
 		case kind < 14:
 			d := &delivery{id: id, fingerprint: value}
-			var k idtable.Key
-			k.Set(id)
-			s.claim(d, &k)
+			s.claim(d, nil)
 			if (d.state == acquired) != (!isDone && claims[id] == nil) || (d.state == running) != (!isDone && claims[id] != nil) {
 				t.Fatalf("the claim of %q is in state %d", id, d.state)
 			}

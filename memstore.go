@@ -12,7 +12,6 @@ import (
 	"time"
 	"weak"
 
-	"github.com/idempotency/idempotency/internal/idtable"
 	"github.com/idempotency/idempotency/internal/short"
 )
 
@@ -95,9 +94,7 @@ func (s *InMemoryStore) Purge() {
 }
 
 func (s *InMemoryStore) claim(d *delivery) {
-	var k idtable.Key
-	k.Set(d.id)
-	s.use(&s.ids).claim(d, &k)
+	s.use(&s.ids).claim(d, nil)
 	s.loadTally(d)
 }
 
