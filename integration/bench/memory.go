@@ -43,6 +43,20 @@ func duplicates(name string, target float64, n int) row {
 	})
 }
 
+// heap makes ids on the spot, so a filter is charged for the strings that it keeps.
+func heap(name string, kind idKind) row {
+	return versus(name, "B", 0, false, func(f filter) float64 {
+		r, before, h := rand.NewChaCha8([32]byte{}), heapBytes(), f.wrap(defaultRoom, succeed)
+		for i := range million {
+			var m envelope
+			m.Meta.ID = kind(r, i)
+			check(h(context.Background(), m))
+		}
+		defer runtime.KeepAlive(h)
+		return (heapBytes() - before) / million
+	})
+}
+
 func memoryRows() []row {
 	return []row{
 		fromEmpty("1M UUIDs, 1 goroutine", 2, uuids, million, 1),
@@ -58,16 +72,8 @@ func memoryRows() []row {
 		fromEmpty("10,000 UUIDs from empty", 1.5, uuids, 10_000, 1),
 		duplicates("duplicates only, 1,000 ids", 1, 1000),
 		duplicates("duplicates only, 1M ids", 2, million),
-		// Ids are made on the spot, so a filter is charged for the strings that it keeps.
-		versus("heap per UUID, 1M", "B", 0, false, func(f filter) float64 {
-			r, before, h := rand.NewChaCha8([32]byte{}), heapBytes(), f.wrap(defaultRoom, succeed)
-			for i := range million {
-				var m envelope
-				m.Meta.ID = uuids(r, i)
-				check(h(context.Background(), m))
-			}
-			defer runtime.KeepAlive(h)
-			return (heapBytes() - before) / million
-		}),
+		heap("heap per UUID, 1M", uuids),
+		heap("heap per ULID, 1M", ulids),
+		fromEmpty("1M keys made by Join", 0, names, million, 1),
 	}
 }

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"database/sql"
 	"errors"
+	"math"
 	"path/filepath"
 	"strings"
 	"time"
@@ -143,7 +145,22 @@ func (b backend) rows(crowdTarget, batchTarget, loneTarget float64) []row {
 	return []row{
 		{b.name + ", 64 workers", "µs", crowdTarget, b.start, []contender{workers("ours", 64, ours), workers(baseline, 64, b.baseline)}},
 		{b.name + ", batches of 100", "µs", batchTarget, b.start, []contender{batches, workers(baseline, 1, b.baseline)}},
-		{b.name + ", 1 worker", "µs", loneTarget, b.start, []contender{workers("ours", 1, ours), workers(baseline, 1, b.baseline)}},
+		{b.name + ", 1 worker", "µs", loneTarget, b.start, []contender{
+			workers("ours", 1, ours), workers(baseline, 1, b.baseline), workers("our store's two calls alone", 1, b.bare),
+		}},
+	}
+}
+
+// bare claims and records with no guard around it: the least that a delivery can cost.
+func (b backend) bare() handler {
+	store := b.store().(idempotency.Claimer)
+	return func(ctx context.Context, m envelope) error {
+		claims := []idempotency.Claim{{ID: m.Meta.ID, Token: math.MaxInt64, Add: 1000}}
+		if err := store.Claim(ctx, claims, 15*time.Second); err != nil || claims[0].State != idempotency.Acquired {
+			return cmp.Or(err, claims[0].Err)
+		}
+		claims[0].State = idempotency.Done
+		return cmp.Or(store.Finish(ctx, claims), claims[0].Err)
 	}
 }
 

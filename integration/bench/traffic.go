@@ -11,6 +11,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/idempotency/idempotency"
 )
 
 type envelope struct {
@@ -45,6 +47,11 @@ func digests(r *rand.ChaCha8, _ int) string { return randomHex(r, 32) }
 
 func offsets(_ *rand.ChaCha8, n int) string {
 	return fmt.Sprintf("orders.created/%d/%d", n%12, 48_000_000+n/12)
+}
+
+// names are like a user's own keys, of 24 to 74 bytes.
+func names(r *rand.ChaCha8, n int) string {
+	return idempotency.Join("refund", randomHex(r, 2+n%23), fmt.Sprint("order-", n))
 }
 
 func ulids(r *rand.ChaCha8, n int) string {

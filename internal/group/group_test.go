@@ -74,3 +74,36 @@ func TestLaneOutlivesAHungOwnTrip(t *testing.T) {
 		wg.Wait()
 	})
 }
+
+// Trips share their shift's context, which must not end for one because of another.
+func TestALeaverCancelsNoOtherTrip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLane(true)
+		_, _ = do(t.Context(), l, 0)
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		if _, err := do(ended, l, time.Millisecond); err != nil {
+			t.Errorf("an answer that was about to come gave way to %v", err)
+		}
+		if size, err := do(t.Context(), l, time.Second); size != 1 || err != nil {
+			t.Errorf("the next trip returned %d, %v", size, err)
+		}
+	})
+}
+
+func TestEveryTripHasItsWholeTimeout(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &Lane[time.Duration]{Timeout: time.Minute, Send: func(ctx context.Context, items []time.Duration) error {
+			if deadline, _ := ctx.Deadline(); time.Until(deadline) < time.Minute || time.Until(deadline) > time.Minute+shiftLength {
+				t.Errorf("a trip has %v", time.Until(deadline))
+			}
+			time.Sleep(items[0])
+			return ctx.Err()
+		}}
+		for ms := range time.Duration(200) {
+			if _, err := do(t.Context(), l, ms%70*time.Millisecond); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+}
