@@ -59,14 +59,19 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 // youngLeases share one timer, which starts their goroutines before a renewal is due.
 type youngLeases struct {
 	mu     sync.Mutex
-	leases map[*lease]struct{} // nil unless the timer is running
+	leases map[*lease]struct{} // nil once the timer has fired
+	armed  time.Time
 }
 
 func (y *youngLeases) add(l *lease) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	if y.leases == nil {
-		y.leases = map[*lease]struct{}{}
+		y.leases, y.armed = map[*lease]struct{}{}, time.Time{}
+	}
+	// A timer that is long overdue was in a synctest bubble that has ended.
+	if l.since.Sub(y.armed).Abs() > l.store.lease/2 {
+		y.armed = l.since
 		time.AfterFunc(l.store.lease/4, y.keepAll)
 	}
 	y.leases[l] = struct{}{}

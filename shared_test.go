@@ -293,3 +293,19 @@ func TestBatchFindsItsClaimsAfterAnOutage(t *testing.T) {
 		})
 	}
 }
+
+// A bubble's timers never fire once it has ended.
+func TestLeasesAreWatchedAfterABubble(t *testing.T) {
+	store := &flakyClaimer{}
+	h := guard{Store: store, Lease: 200 * time.Millisecond, Wait: 200 * time.Millisecond}.Wrap(func(ctx context.Context, m envelope) error {
+		if m.Meta.ID == "in the bubble" {
+			return nil
+		}
+		store.down.Store(true)
+		return untilCancelled(ctx, m)
+	})
+	synctest.Test(t, func(t *testing.T) { wantResults(t, h, "in the bubble", nil) })
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	wantIs(t, h(ctx, message("after it")), idempotency.ErrLeaseLost)
+}

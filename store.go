@@ -44,8 +44,8 @@ type Store interface {
 // answer, or put in the Err of the claims that it concerns. A record that the
 // store cannot read is a failure, never [Done].
 //
-// A call may serve many deliveries. Its context has a deadline, and the values
-// of one of them.
+// A call may serve many deliveries. Its context has a deadline and the values
+// of one of them, and may end as soon as the call returns.
 type Claimer interface {
 	Store
 

@@ -15,13 +15,13 @@ const MaxItems = 500
 // idle lane whose last trip was this quick, callers make their own.
 const quickTrip = 2 * time.Millisecond
 
-// A Lane makes one trip at a time. It has a goroutine only while it has work.
+// A Lane makes one trip at a time, but goes on without one whose context has ended,
+// as some clients ignore theirs. It has a goroutine only while it has work.
 type Lane[T any] struct {
 	// Send makes a trip, and writes the answers into items.
 	Send func(ctx context.Context, items []T) error
 
-	// Timeout bounds a trip. The lane then goes on without it, as some clients
-	// ignore their context.
+	// Timeout bounds a trip.
 	Timeout time.Duration
 
 	mu    sync.Mutex
@@ -45,7 +45,8 @@ type trip[T any] struct {
 
 // Do sends up to MaxItems items, and overwrites them with their answers. If
 // mayLeave is set, it returns when ctx ends, with a channel that is closed when
-// the trip is over.
+// the trip is over. A caller that makes its own trip returns when Send does, whose
+// context then ends just after ctx.
 func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-chan struct{}, err error) {
 	var leave <-chan struct{}
 	if mayLeave {
@@ -82,6 +83,12 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 
 func (l *Lane[T]) alone(t *trip[T]) error {
 	ctx, quick := l.begin(t), false
+	// Some clients heed a deadline and no other end of their context.
+	if deadline, ok := t.values.Deadline(); ok && t.leave != nil && deadline.Sub(t.start) < l.Timeout {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline.Add(leaveGrace))
+		defer cancel()
+	}
 	defer func() {
 		if l.end(t.shift) != nil {
 			if next := l.next(quick); next != nil {

@@ -51,11 +51,30 @@ func TestCallerLeavesItsOwnTrip(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLane(true)
 		_, _ = do(t.Context(), l, 0)
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Second, cancel)
 		start := time.Now()
 		if _, err := do(ctx, l, time.Hour); !errors.Is(err, context.Canceled) || time.Since(start) > 2*time.Second {
 			t.Errorf("returned %v after %v", err, time.Since(start))
+		}
+	})
+}
+
+func TestOwnTripHasTheCallersDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var left time.Duration
+		l := &Lane[int]{Timeout: time.Minute, quick: true, Send: func(ctx context.Context, _ []int) error {
+			deadline, _ := ctx.Deadline()
+			left = time.Until(deadline)
+			return nil
+		}}
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if _, _ = l.Do(ctx, []int{1}, true); left != time.Second+leaveGrace {
+			t.Errorf("a caller that may leave gave its trip %v", left)
+		}
+		if _, _ = l.Do(ctx, []int{1}, false); left < time.Minute {
+			t.Errorf("a caller that must stay gave its trip %v", left)
 		}
 	})
 }

@@ -9,7 +9,7 @@ import (
 )
 
 // A shift is a context and a timer that serve all the trips that begin within
-// shiftLength, one after another. Only one that is still on its way after that
+// shiftLength, one after another. Only one that is on its way when the shift ends
 // is watched. Watching each would add a tenth to a quick trip.
 type shift[T any] struct {
 	ctx    context.Context
@@ -25,7 +25,7 @@ const (
 	shiftLength = 50 * time.Millisecond
 
 	// An answer that is about to come is worth more than a prompt return.
-	leaveGrace = 100 * time.Millisecond
+	leaveGrace = 50 * time.Millisecond
 )
 
 // begin puts t on a shift, and returns its context.
@@ -44,7 +44,8 @@ func (l *Lane[T]) begin(t *trip[T]) context.Context {
 }
 
 // end takes a shift's trip off it. Of the trip's maker and its watcher, the one
-// that gets it goes on with the lane; the other gets nil.
+// that gets it goes on with the lane; the other gets nil. If the shift is over, its
+// context ends here, which also lets the watcher go.
 func (l *Lane[T]) end(s *shift[T]) (t *trip[T]) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

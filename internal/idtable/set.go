@@ -72,7 +72,6 @@ func (s *Set) Find(k *Key, want Rank) (Place, Rank) {
 				ranks, entries := &t.ranks[g], &t.entries[g]
 				// These addresses do not depend on the tags, so a processor that
 				// expects a match fetches them while it waits for the tags.
-
 				k.sink = uint8(entries[0].hash+entries[3].hash+entries[6].hash) + ranks[0]
 				p, e, r := place(g, first(m))|which, entries[first(m)], ranks[first(m)]
 				if r == 0 {
