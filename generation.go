@@ -11,8 +11,8 @@ import (
 
 const maxGenerations = int(idtable.MaxRank - idtable.Oldest + 1)
 
-// catchUp does what was left for the shard's next user, so that no one call has
-// to go through every shard's table.
+// catchUp does what was left for the shard's next user, so that a delivery that
+// evicts need not go through every shard's table.
 func (s *idSet) catchUp(sh *shard) {
 	if sh.dropped > 0 {
 		sh.ids.Drop(sh.dropped)

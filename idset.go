@@ -8,7 +8,7 @@ package idempotency
 //   - ticket: where a claim's entry was put, so that finishing needs no lookup.
 //   - generation: the ids that became done between two increments of idSet.gen.
 //     Ids expire and are evicted a generation at a time, across all shards. The
-//     newest is open. A done entry's rank is its generation's place, oldest first.
+//     newest generation is open. A done entry's rank is its generation's place.
 //
 // Invariants:
 //

@@ -158,3 +158,19 @@ func FuzzSet(f *testing.F) {
 	}
 	f.Fuzz(checkOperations)
 }
+
+func TestACrowdClosesEachGenerationOnce(t *testing.T) {
+	const workers, each = 2000, 100
+	s := &InMemoryStore{MaxIDs: workers * each}
+	var wg sync.WaitGroup
+	for w := range workers {
+		wg.Go(func() {
+			for i := range each {
+				_ = s.Remember(t.Context(), fmt.Sprint(w, "/", i))
+			}
+		})
+	}
+	if wg.Wait(); s.ids.Load().gen.Load() > 100 {
+		t.Errorf("%d generations were closed, want about 30", s.ids.Load().gen.Load())
+	}
+}

@@ -183,7 +183,7 @@ func (s *InMemoryStore) limits() limits {
 		panic(fmt.Sprintf("idempotency: InMemoryStore has TTL %v and MaxIDs %d; make each positive, or 0 for its default", s.TTL, s.MaxIDs))
 	}
 	maxIDs := cmp.Or(s.MaxIDs, 10_000_000)
-	// Len exceeds maxIDs by three generations at most, each a 24th of it.
+	// Len exceeds maxIDs by three generations at most, each a 24th of it or 1024 ids.
 	return limits{ttl: cmp.Or(s.TTL, 24*time.Hour), maxIDs: maxIDs, share: max(maxIDs/24/shardCount, 16)}
 }
 
@@ -211,8 +211,12 @@ func (b *boundedSet) maintain(open int) {
 	if open < b.share {
 		return
 	}
+	gen := b.gen.Load()
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.gen.Load() != gen {
+		return // another caller closed it while this one waited
+	}
 	c := b.closeGeneration()
 	b.ends = append(b.ends, time.Time{})
 	b.evict(&c)
