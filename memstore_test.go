@@ -132,6 +132,24 @@ func TestMemoryReturns(t *testing.T) {
 	}
 }
 
+func TestSmallStoreDrainsAfterFailures(t *testing.T) {
+	ms := make([]envelope, 1000)
+	for i := range ms {
+		ms[i] = message(fmt.Sprint("orders/", i))
+	}
+	before, store := heapBytes(), idempotency.NewInMemoryStore()
+	failing := idempotency.Wrap(store, func(context.Context, envelope) error { return errDown })
+	for _, m := range ms {
+		wantIs(t, failing(t.Context(), m), errDown)
+	}
+	deliverAll(t, idempotency.Wrap(store, succeed), ms)
+	if store.Purge(); heapBytes()-before > 128<<10 {
+		t.Errorf("%d bytes are left", heapBytes()-before)
+	}
+	runtime.KeepAlive(ms)
+	runtime.KeepAlive(store)
+}
+
 func TestSmallStoresAreSmall(t *testing.T) {
 	ms := traffic(200_000)
 	before, store := heapBytes(), idempotency.NewInMemoryStore()

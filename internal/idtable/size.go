@@ -7,7 +7,7 @@ import (
 
 // Sizes of tables, in groups.
 const (
-	smallTable = 6   // is kept for reuse
+	smallTable = 6   // is not worth shrinking
 	largeTable = 128 // has a queue
 
 	// A table is replaced by moving this much with each Add or Remove. All at once,
@@ -45,9 +45,10 @@ func (s *Set) groupsFor(room float64) int { return 1 + int(float64(s.live)*room/
 // shrink gives back memory that is mostly unused. The queue is empty.
 func (s *Set) shrink() {
 	switch t, groups := &s.table, len(s.table.tags); {
-	case s.live == 0 && (groups > smallTable || t.arena.size > 2*minChunk):
+	case s.live == 0 && (groups > 1 || t.arena.size > minChunk): // the least is kept for reuse
 		*s = Set{Epoch: s.Epoch + 1}
-	case s.live < groups*2/3 && groups > smallTable: // so few entries can move at once
+	case s.live < max(groups*2/3, groups*3/2-200) && groups > smallTable:
+		// A quarter full, or less if it may just have grown sixfold. So few can move at once.
 		s.move(math.MaxInt)
 		s.replace(s.groupsFor(2))
 		s.move(math.MaxInt)
