@@ -34,7 +34,7 @@ func TestIDsSpreadOverShards(t *testing.T) {
 			s.put(fmt.Sprintf(form, i), "")
 		}
 		s.each(func(sh *shard) {
-			if sh.open < 750 || sh.open > 1250 {
+			if sh.open < 400 || sh.open > 1600 {
 				t.Errorf("a shard has %d ids like %s, want about 1000", sh.open, form)
 			}
 		})

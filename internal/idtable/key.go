@@ -111,9 +111,8 @@ func restSize(form uint8) int {
 
 // scramble is one to one, as each of its steps can be undone. Its high bits are the best.
 func scramble(x uint64) uint64 {
-	const odd = 0x9e3779b97f4a7c15 // 2⁶⁴ over the golden ratio
-	x = (x ^ salt) * odd
-	return (x ^ x>>32) * odd
+	x = (x ^ salt) * 0xff51afd7ed558ccd // MurmurHash3's odd multipliers
+	return (x ^ x>>33) * 0xc4ceb9fe1a85ec53
 }
 
 var le = binary.LittleEndian

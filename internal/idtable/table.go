@@ -36,16 +36,16 @@ func newTable(groups int, a *arena) table {
 	return t
 }
 
-// From the top, a hash has 26 bits for the home group, 8 for the tag, 6 for the
-// caller's choice of set, and 3 for the spill bit.
+// From the top, where it is best, a hash has 6 bits for the caller's choice of set,
+// 22 for the home group, 8 for the tag and 3 for the spill bit.
 
 // Stripe returns a number below 64 that is independent of an id's place in a set.
-func Stripe(hash uint64) uint64 { return hash >> 24 & 63 }
+func Stripe(hash uint64) uint64 { return hash >> 58 }
 
-func tag(hash uint64) uint64      { return max(hash>>30&0xff, 2) } // matches could mistake 1 for 0
-func spillBit(hash uint64) uint64 { return 1 << (56 | hash>>21&7) }
+func tag(hash uint64) uint64      { return max(hash>>28&0xff, 2) } // matches could mistake 1 for 0
+func spillBit(hash uint64) uint64 { return 1 << (56 | hash>>25&7) }
 
-func (t *table) home(hash uint64) uint { return uint(hash >> 32 * uint64(len(t.tags)) >> 32) }
+func (t *table) home(hash uint64) uint { return uint(uint64(uint32(hash>>26)) * uint64(len(t.tags)) >> 32) }
 
 func (t *table) next(group uint) uint {
 	if group++; group == uint(len(t.tags)) {
