@@ -45,7 +45,9 @@ func Stripe(hash uint64) uint64 { return hash >> 58 }
 func tag(hash uint64) uint64      { return max(hash>>28&0xff, 2) } // matches could mistake 1 for 0
 func spillBit(hash uint64) uint64 { return 1 << (56 | hash>>25&7) }
 
-func (t *table) home(hash uint64) uint { return uint(uint64(uint32(hash>>26)) * uint64(len(t.tags)) >> 32) }
+func (t *table) home(hash uint64) uint {
+	return uint(uint64(uint32(hash>>26)) * uint64(len(t.tags)) >> 32)
+}
 
 func (t *table) next(group uint) uint {
 	if group++; group == uint(len(t.tags)) {
