@@ -126,12 +126,8 @@ func (s *Set) Add(k *Key, r Rank, value string) Place {
 	if k.form != formUUID || value != "" {
 		e.word, r = uint64(t.arena.add(k, value)), r|inArena
 	}
-	g := t.home(e.hash)
-	if matches(t.tags[g], 0) == 0 {
-		var spills int32
-		g, spills = t.vacancy(e.hash)
-		s.spills += spills
-	}
+	g, spills := t.vacancy(e.hash)
+	s.spills += spills
 	slot := reserve(&t.tags[g], e.hash)
 	if s.queue == nil {
 		t.entries[g][slot], t.ranks[g][slot] = e, r

@@ -65,7 +65,7 @@ func matches(tags, tag uint64) uint64 {
 // first returns the first slot of some matches.
 func first(matches uint64) uint { return uint(bits.TrailingZeros64(matches)) >> 3 & 7 }
 
-// vacancy returns the first group with room for an entry whose home is full, and
+// vacancy returns the first group with room for an entry, from its home on, and
 // the number of spill bits that it had to set.
 func (t *table) vacancy(hash uint64) (group uint, spills int32) {
 	for group = t.home(hash); matches(t.tags[group], 0) == 0; group = t.next(group) {
@@ -105,12 +105,8 @@ func (t *table) take(n int) (spills int32) {
 			if t.arena != old.arena && r&inArena != 0 {
 				e.word = uint64(t.arena.clone(old.arena, ref(e.word)))
 			}
-			g := t.home(e.hash)
-			if matches(t.tags[g], 0) == 0 {
-				var more int32
-				g, more = t.vacancy(e.hash)
-				spills += more
-			}
+			g, more := t.vacancy(e.hash)
+			spills += more
 			slot := reserve(&t.tags[g], e.hash)
 			t.entries[g][slot], t.ranks[g][slot] = e, r
 		}
