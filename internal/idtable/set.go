@@ -31,7 +31,6 @@ type Set struct {
 
 	queued int32
 	room   int32 // Adds until makeRoom is due
-	spills int32 // bits set in the table; only a new one is rid of those that are stale
 	live   int
 	queue  *[queueLength]queued // nil if the table is small enough to be in the cache
 	table  table
@@ -126,8 +125,10 @@ func (s *Set) Add(k *Key, r Rank, value string) Place {
 	if k.form != formUUID || value != "" {
 		e.word, r = uint64(t.arena.add(k, value)), r|inArena
 	}
-	g, spills := t.vacancy(e.hash)
-	s.spills += spills
+	g := t.home(e.hash)
+	if full(t.tags[g]) {
+		g = t.spill(g, e.hash)
+	}
 	slot := reserve(&t.tags[g], e.hash)
 	if s.queue == nil {
 		t.entries[g][slot], t.ranks[g][slot] = e, r

@@ -121,8 +121,8 @@ func TestChurnKeepsMemoryAndProbesBounded(t *testing.T) {
 			held[i] = n
 			s.Add(key(nth(n)), Oldest, "")
 			a, groups := s.table.arena, len(s.table.tags)
-			if groups > max(size, smallTable) || a.size > 100*size+8*minChunk || int(s.spills) > 5*groups {
-				t.Fatalf("%d ids have %d groups, %d spills and an arena of %d bytes", s.Len(), groups, s.spills, a.size)
+			if groups > max(size, smallTable) || a.size > 100*size+8*minChunk || int(s.table.spills) > 5*groups {
+				t.Fatalf("%d ids have %d groups, %d spills and an arena of %d bytes", s.Len(), groups, s.table.spills, a.size)
 			}
 		}
 	}

@@ -29,7 +29,7 @@ func (s *Set) makeRoom() {
 		// By varying amounts, so that sets are not all at their emptiest at once.
 		// The average is what keeps a UUID under 30 bytes.
 		s.replace(s.groupsFor(1.4 + 0.6*rand.Float64()))
-	case int(s.spills) > 3*groups:
+	case int(s.table.spills) > 3*groups:
 		s.replace(max(groups, s.groupsFor(1.25)))
 	}
 	if s.move(step); s.table.old != nil {
@@ -71,7 +71,7 @@ func (s *Set) replace(groups int) {
 		a = new(arena)
 	}
 	s.table = newTable(groups, a)
-	s.table.old, s.room, s.spills = &old, 0, 0
+	s.table.old, s.room = &old, 0
 	if groups < largeTable {
 		s.queue = nil
 	} else if s.queue == nil {
@@ -82,7 +82,7 @@ func (s *Set) replace(groups int) {
 // move goes on with a replacement, if there is one. The queue is empty.
 func (s *Set) move(groups int) {
 	if s.table.old != nil {
-		s.spills += s.table.take(groups)
+		s.table.take(groups)
 		s.Epoch++
 	}
 }

@@ -12,8 +12,9 @@ type table struct {
 	entries [][slots]entry
 	arena   *arena
 
-	old   *table // one that is being emptied into this one
-	moved int    // groups of old that are empty by now
+	old    *table // one that is being emptied into this one
+	moved  int32  // groups of old that are empty by now
+	spills int32  // bits set; only a new table is rid of those that are stale
 }
 
 // An entry is a Key's hash and one more word: the rest of a UUID that has no
@@ -65,16 +66,18 @@ func matches(tags, tag uint64) uint64 {
 // first returns the first slot of some matches.
 func first(matches uint64) uint { return uint(bits.TrailingZeros64(matches)) >> 3 & 7 }
 
-// vacancy returns the first group with room for an entry, from its home on, and
-// the number of spill bits that it had to set.
-func (t *table) vacancy(hash uint64) (group uint, spills int32) {
-	for group = t.home(hash); matches(t.tags[group], 0) == 0; group = t.next(group) {
+func full(tags uint64) bool { return matches(tags, 0) == 0 }
+
+// spill returns the first group with room after an entry's full home, and marks
+// those that it passes.
+func (t *table) spill(group uint, hash uint64) uint {
+	for ; full(t.tags[group]); group = t.next(group) {
 		if t.tags[group]&spillBit(hash) == 0 {
 			t.tags[group] |= spillBit(hash)
-			spills++
+			t.spills++
 		}
 	}
-	return group, spills
+	return group
 }
 
 // reserve tags the first free slot of a group, and returns it.
@@ -93,29 +96,30 @@ func (t *table) free(group, slot uint) {
 	t.tags[group] &^= 0xff << (slot * 8)
 }
 
-// take moves in the entries of old's next n groups, and counts spills as vacancy
-// does. Homes are in the same order in any table, so this goes through memory from
-// end to end.
-func (t *table) take(n int) (spills int32) {
-	old := t.old
-	for end := t.moved + min(n, len(old.tags)-t.moved); t.moved < end; t.moved++ {
-		tags, ranks, entries := &old.tags[t.moved], &old.ranks[t.moved], &old.entries[t.moved]
+// take moves in the entries of old's next n groups. Homes are in the same order in
+// any table, so this goes through memory from end to end.
+func (t *table) take(n int) {
+	old, from := t.old, int(t.moved)
+	end := from + min(n, len(old.tags)-from)
+	for ; from < end; from++ {
+		tags, ranks, entries := &old.tags[from], &old.ranks[from], &old.entries[from]
 		for used := ^matches(*tags, 0) & highs; used != 0; used &= used - 1 {
 			e, r := entries[first(used)], ranks[first(used)]
 			if t.arena != old.arena && r&inArena != 0 {
 				e.word = uint64(t.arena.clone(old.arena, ref(e.word)))
 			}
-			g, more := t.vacancy(e.hash)
-			spills += more
+			g := t.home(e.hash)
+			if full(t.tags[g]) {
+				g = t.spill(g, e.hash)
+			}
 			slot := reserve(&t.tags[g], e.hash)
 			t.entries[g][slot], t.ranks[g][slot] = e, r
 		}
 		*tags, *ranks = *tags&(0xff<<56), [8]Rank{}
 	}
-	if t.moved == len(old.tags) {
+	if t.moved = int32(end); end == len(old.tags) {
 		t.old = nil
 	}
-	return spills
 }
 
 // lower takes n off each rank above a bound. If asked, it removes the other done
