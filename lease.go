@@ -2,6 +2,7 @@ package idempotency
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -14,21 +15,31 @@ import (
 // before they are given a goroutine to renew them.
 type lease struct {
 	store  *sharedStore
-	claims []Claim
+	claims []heldClaim
+	one    [1]heldClaim // room for the usual number
 	caller context.Context
 	cancel context.CancelCauseFunc // of the handler's context
 	since  time.Time               // when the claims were asked for
-	over   chan struct{}
 	lapsed atomic.Bool
+
+	// Guarded by the mutex of store.young.
+	place int           // among the young, from 1; 0 if it is not one
+	over  chan struct{} // nil until it has a goroutine
+}
+
+type heldClaim struct {
+	id    string
+	token int64
 }
 
 const renewalsPerLease = 3
 
 func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context, *lease) {
-	l := &lease{store: s, caller: ctx, claims: make([]Claim, 0, len(ds)), over: make(chan struct{})}
+	l := &lease{store: s, caller: ctx}
+	l.claims = slices.Grow(l.one[:0], len(ds))
 	for i := range ds {
 		if d := &ds[i]; d.state == acquired {
-			l.claims = append(l.claims, Claim{ID: d.id, Token: d.remote.token})
+			l.claims = append(l.claims, heldClaim{d.id, d.remote.token})
 			l.since = d.remote.asked // the same for all
 		}
 	}
@@ -49,7 +60,7 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 	case age >= s.lease:
 		l.lose()
 	case age > s.lease/16:
-		go l.keep()
+		l.start()
 	default:
 		s.young.add(l)
 	}
@@ -59,37 +70,43 @@ func (s *sharedStore) hold(ctx context.Context, ds []delivery) (context.Context,
 // youngLeases share one timer, which starts their goroutines before a renewal is due.
 type youngLeases struct {
 	mu     sync.Mutex
-	leases map[*lease]struct{} // nil once the timer has fired
-	armed  time.Time
+	leases []*lease
+	armed  time.Time // zero once the timer has fired
 }
 
 func (y *youngLeases) add(l *lease) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	if y.leases == nil {
-		y.leases, y.armed = map[*lease]struct{}{}, time.Time{}
-	}
 	// A timer that is long overdue was in a synctest bubble that has ended.
 	if l.since.Sub(y.armed).Abs() > l.store.lease/2 {
 		y.armed = l.since
 		time.AfterFunc(l.store.lease/4, y.keepAll)
 	}
-	y.leases[l] = struct{}{}
+	y.leases = append(y.leases, l)
+	l.place = len(y.leases)
 }
 
 func (y *youngLeases) remove(l *lease) {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	delete(y.leases, l)
+	if last := len(y.leases) - 1; l.place > 0 {
+		y.leases[l.place-1], y.leases[last].place = y.leases[last], l.place
+		y.leases[last], y.leases = nil, y.leases[:last]
+	}
 }
 
 func (y *youngLeases) keepAll() {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	for l := range y.leases {
-		go l.keep()
+	for _, l := range y.leases {
+		l.start()
 	}
-	y.leases = nil
+	y.leases, y.armed = nil, time.Time{}
+}
+
+func (l *lease) start() {
+	l.place, l.over = 0, make(chan struct{})
+	go l.keep()
 }
 
 // keep renews the claims until the lease ends or is lost.
@@ -120,11 +137,12 @@ func (l *lease) renew() (asked time.Time, ok bool) {
 	var timer backoff.Timer
 	for !l.lost() {
 		asked, ok = time.Now(), true
+		cs := make([]Claim, len(l.claims))
 		for i, c := range l.claims {
-			l.claims[i] = Claim{ID: c.ID, Token: c.Token}
+			cs[i] = Claim{ID: c.id, Token: c.token}
 		}
-		exchange(l.caller, &l.store.renewals, l.claims, false)
-		for _, c := range l.claims {
+		exchange(l.caller, &l.store.renewals, cs, false)
+		for _, c := range cs {
 			if c.Err == nil && c.State == Lost {
 				return asked, false
 			}
@@ -149,5 +167,7 @@ func (l *lease) end() {
 	l.store.young.remove(l)
 	l.cancel(nil)
 	l.lapsed.Store(true)
-	close(l.over)
+	if l.over != nil {
+		close(l.over)
+	}
 }
