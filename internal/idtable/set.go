@@ -117,7 +117,7 @@ func (s *Set) Value(p Place) []byte {
 // Add makes an entry, whether or not k has one. The value has at most 255 bytes.
 func (s *Set) Add(k *Key, r Rank, value string) Place {
 	if s.room == 0 {
-		s.makeRoom()
+		s.makeRoom(Stripe(k.Hash))
 	}
 	s.room--
 	s.live++

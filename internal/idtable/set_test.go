@@ -128,6 +128,21 @@ func TestChurnKeepsMemoryAndProbesBounded(t *testing.T) {
 	}
 }
 
+func TestStripesTogetherGrowSmoothly(t *testing.T) {
+	for need := 1000; need < 4_000_000; need += need / 50 {
+		groups := 0
+		for stripe := range uint64(64) {
+			size := rung(need, stripe)
+			if groups += size; size < need {
+				t.Fatalf("stripe %d got %d groups for %d", stripe, size, need)
+			}
+		}
+		if share := float64(groups) / float64(64*need); share < 1.33 || share > 1.35 {
+			t.Errorf("for %d groups each, the sets have %.3f times as many", need, share)
+		}
+	}
+}
+
 func TestAnIDThatComesAndGoesAllocatesLittle(t *testing.T) {
 	k := key("a message that always fails")
 	for _, size := range []int{0, 1, 6, 700, 5000} {

@@ -1,9 +1,6 @@
 package idtable
 
-import (
-	"math"
-	"math/rand/v2"
-)
+import "math"
 
 // Sizes of tables, in groups.
 const (
@@ -12,11 +9,11 @@ const (
 
 	// A table is replaced by moving this much with each Add or Remove. All at once,
 	// it would stall that call, and soon every other that needs the set.
-	step = 16
+	step = 48
 )
 
-// makeRoom lets Add go on.
-func (s *Set) makeRoom() {
+// makeRoom lets Add go on with an entry of that stripe.
+func (s *Set) makeRoom(stripe uint64) {
 	if s.table.tags == nil {
 		s.table = newTable(1, new(arena))
 	}
@@ -26,9 +23,7 @@ func (s *Set) makeRoom() {
 	case s.live >= groups*maxLoad && groups <= 32:
 		s.replace(6 * groups)
 	case s.live >= groups*maxLoad:
-		// By varying amounts, so that sets are not all at their emptiest at once.
-		// The average is what keeps a UUID under 30 bytes.
-		s.replace(s.groupsFor(1.4 + 0.6*rand.Float64()))
+		s.replace(rung(s.groupsFor(1.25), stripe))
 	case int(s.table.spills) > 3*groups:
 		s.replace(max(groups, s.groupsFor(1.25)))
 	}
@@ -37,6 +32,16 @@ func (s *Set) makeRoom() {
 	} else {
 		s.room = int32(min(len(s.table.tags)*maxLoad-s.live, 1<<20))
 	}
+}
+
+// growth is as much as keeps a UUID under 30 bytes. Less would move entries more often.
+const growth = 1.75
+
+// rung returns the least size on a stripe's ladder that is at least groups. The 64
+// ladders are evenly staggered, so the sets together always have the same share unused.
+func rung(groups int, stripe uint64) int {
+	offset := float64(stripe) / 64
+	return int(math.Ceil(math.Pow(growth, offset+math.Ceil(math.Log(float64(groups))/math.Log(growth)-offset))))
 }
 
 // groupsFor returns the size that has room for a multiple of the entries.
