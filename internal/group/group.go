@@ -1,9 +1,10 @@
-// Package group lets concurrent callers share a round trip. Nobody waits for
+// Package group lets concurrent callers share a round trip. No timer waits for
 // company: whoever arrives while one trip is on its way joins the next.
 package group
 
 import (
 	"context"
+	"runtime"
 	"sync"
 	"time"
 )
@@ -12,7 +13,7 @@ import (
 const MaxItems = 500
 
 // Handing a trip to another goroutine doubles the time of a quick one. So on an
-// idle lane whose last trip was this quick, callers make their own.
+// idle lane whose last trip was this quick, and for one caller, the next makes its own.
 const quickTrip = 2 * time.Millisecond
 
 // A Lane makes one trip at a time, but goes on without one whose context has ended,
@@ -28,13 +29,14 @@ type Lane[T any] struct {
 	queue []*trip[T]
 	shift *shift[T]
 	busy  bool
-	quick bool // the last trip was, and succeeded
+	solo  bool // the last trip was quick, succeeded, and had one caller
 	size  int  // of the last trip: a guess at the next
 }
 
 type trip[T any] struct {
 	values context.Context // of the first caller
 	items  []T
+	shared bool // by several callers
 	err    error
 	done   chan struct{}   // nil if the one caller makes the trip itself
 	leave  <-chan struct{} // closed when that caller wants to go
@@ -55,7 +57,7 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 	l.mu.Lock()
 	idle := !l.busy
 	l.busy = true
-	if idle && l.quick {
+	if idle && l.solo {
 		l.mu.Unlock()
 		return nil, l.alone(&trip[T]{values: ctx, items: items, leave: leave})
 	}
@@ -64,10 +66,14 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 	}
 	t := l.queue[len(l.queue)-1]
 	seat := len(t.items)
-	t.items = append(t.items, items...)
+	t.items, t.shared = append(t.items, items...), seat > 0
 	l.mu.Unlock()
 	if idle {
-		go func() { l.drive(l.next(false)) }()
+		go func() {
+			// The end of a trip wakes all its callers at once. Let the others arrive.
+			runtime.Gosched()
+			l.drive(l.next(false))
+		}()
 	}
 
 	select {
@@ -82,7 +88,7 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 }
 
 func (l *Lane[T]) alone(t *trip[T]) error {
-	ctx, quick := l.begin(t), false
+	ctx, solo := l.begin(t), false
 	// Some clients heed a deadline and no other end of their context.
 	if deadline, ok := t.values.Deadline(); ok && t.leave != nil && deadline.Sub(t.start) < l.Timeout {
 		var cancel context.CancelFunc
@@ -91,17 +97,19 @@ func (l *Lane[T]) alone(t *trip[T]) error {
 	}
 	defer func() {
 		if l.end(t.shift) != nil {
-			if next := l.next(quick); next != nil {
+			if next := l.next(solo); next != nil {
 				go l.drive(next)
 			}
 		}
 	}()
 	err := l.Send(ctx, t.items)
-	quick = t.wasQuick(err)
+	solo = t.wasSolo(err)
 	return err
 }
 
-func (t *trip[T]) wasQuick(err error) bool { return err == nil && time.Since(t.start) < quickTrip }
+func (t *trip[T]) wasSolo(err error) bool {
+	return err == nil && !t.shared && time.Since(t.start) < quickTrip
+}
 
 // drive makes trips, from t on, until none is queued.
 func (l *Lane[T]) drive(t *trip[T]) {
@@ -116,7 +124,7 @@ func (l *Lane[T]) make(t *trip[T]) *trip[T] {
 	if l.end(t.shift) == nil {
 		return nil
 	}
-	next := l.next(t.wasQuick(err))
+	next := l.next(t.wasSolo(err))
 	t.err = err
 	close(t.done)
 	return next
@@ -136,10 +144,10 @@ func (l *Lane[T]) fail(t *trip[T], err error) {
 }
 
 // next takes a trip off the queue, or leaves the lane idle.
-func (l *Lane[T]) next(quick bool) *trip[T] {
+func (l *Lane[T]) next(solo bool) *trip[T] {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.quick, l.busy = quick, len(l.queue) > 0; !l.busy {
+	if l.solo, l.busy = solo, len(l.queue) > 0; !l.busy {
 		return nil
 	}
 	t := l.queue[0]

@@ -47,6 +47,32 @@ func TestArrivalsJoinTheNextTrip(t *testing.T) {
 	})
 }
 
+// After a shared trip, a caller that went alone would hold up the crowd behind it.
+func TestOnlyALoneCallerMakesItsOwnTrip(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var sent *int
+		l := &Lane[int]{Timeout: time.Minute, Send: func(_ context.Context, items []int) error {
+			sent = &items[0]
+			time.Sleep(time.Millisecond)
+			return nil
+		}}
+		own := func() bool {
+			items := make([]int, 2)
+			_, _ = l.Do(t.Context(), items, true)
+			return sent == &items[0]
+		}
+		var wg sync.WaitGroup
+		for range 3 {
+			wg.Go(func() { _, _ = l.Do(t.Context(), []int{1}, true) })
+			synctest.Wait()
+		}
+		wg.Wait()
+		if afterShared, afterLone := own(), own(); afterShared || !afterLone {
+			t.Errorf("made its own trip: %v after a shared one, %v after a lone one", afterShared, afterLone)
+		}
+	})
+}
+
 func TestCallerLeavesItsOwnTrip(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLane(true)
@@ -63,7 +89,7 @@ func TestCallerLeavesItsOwnTrip(t *testing.T) {
 func TestOwnTripHasTheCallersDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var left time.Duration
-		l := &Lane[int]{Timeout: time.Minute, quick: true, Send: func(ctx context.Context, _ []int) error {
+		l := &Lane[int]{Timeout: time.Minute, solo: true, Send: func(ctx context.Context, _ []int) error {
 			deadline, _ := ctx.Deadline()
 			left = time.Until(deadline)
 			return nil
