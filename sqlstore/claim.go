@@ -59,9 +59,9 @@ func (r request) done() bool  { return r.known() && r.row.state == "done" && r.r
 func (r request) free() bool  { return r.known() && r.row.heldFor <= 0 && !r.owned() }
 
 func filter(rs []request, keep func(request) bool) (kept []request) {
-	for _, r := range rs {
+	for i, r := range rs {
 		if keep(r) {
-			kept = append(kept, r)
+			kept = append(slices.Grow(kept, len(rs)-i), r)
 		}
 	}
 	return kept
@@ -165,9 +165,10 @@ func (s *Store) afterInsert(ctx context.Context, rs []request, all bool, lease i
 	if !all {
 		return s.read(ctx, rs, "")
 	}
+	made := make([]row, len(rs))
 	for i, r := range rs {
 		if r.row == nil {
-			rs[i].row = &row{state: "open", token: r.Token, tally: r.Add, heldFor: lease}
+			made[i], rs[i].row = row{state: "open", token: r.Token, tally: r.Add, heldFor: lease}, &made[i]
 		}
 	}
 	return nil

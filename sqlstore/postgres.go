@@ -3,6 +3,7 @@ package sqlstore
 import (
 	"context"
 	"encoding/hex"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -16,7 +17,7 @@ import (
 // next flush, the claim is gone, and a copy can run beside its owner.
 const (
 	newClaim = `1, 'open', token, tally, NULL, {now} + $5, {now} + $6`
-	unsynced = `(SELECT set_config('synchronous_commit', 'off', true)) = 'off'`
+	unsynced = `set_config('synchronous_commit', 'off', true) IS NOT NULL`
 	lookUp   = `FROM {table} WHERE id = asked.id AND namespace = $1`
 )
 
@@ -28,7 +29,7 @@ const insertManySQL = `WITH asked AS (
   SELECT r.* FROM asked, LATERAL (SELECT ` + readColumns + ` ` + lookUp + ` LIMIT 1) r
 ), made AS (
   INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + ` FROM asked
-  WHERE id NOT IN (SELECT id FROM found) AND ` + unsynced + `
+  WHERE id NOT IN (SELECT id FROM found) AND (SELECT ` + unsynced + `)
   ON CONFLICT DO NOTHING RETURNING id
 ) SELECT * FROM found UNION ALL SELECT id, 1, 'open', 0, 0, NULL, 1 FROM asked
 WHERE id NOT IN (SELECT id FROM found) AND id NOT IN (SELECT id FROM made)`
@@ -38,22 +39,26 @@ const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + 
 FROM (VALUES ($2::bytea, $3::bigint, $4::bigint)) AS asked(id, token, tally)
 WHERE NOT EXISTS (SELECT ` + lookUp + `) AND ` + unsynced + ` ON CONFLICT DO NOTHING`
 
-// Leaving purge_at as the claim set it spares the update all index writes.
-func recordSQL(asked string) string {
-	return `INSERT INTO {table} AS r ` + allColumns + `
-SELECT id, $1, 1, 'done', 0, 0, fingerprint, {now} + $4, {now} + $4 FROM ` + asked + ` AS asked(id, fingerprint)
+// Leaving purge_at as the claim set it spares an update all index writes.
+const (
+	recordManySQL = `INSERT INTO {table} AS r ` + allColumns + `
+SELECT id, $1, 1, 'done', 0, 0, coalesce(fingerprint, ''), {now} + $4, {now} + $4
+FROM unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bytea[])) AS asked(id, fingerprint)
 ON CONFLICT (id, namespace) DO UPDATE SET ` + nowDone + `, fingerprint = excluded.fingerprint,
   held_until = excluded.held_until, purge_at = GREATEST(r.purge_at, excluded.purge_at)`
-}
+
+	recordOneSQL = `UPDATE {table} SET ` + nowDone + `, fingerprint = $3,
+  held_until = {now} + $4, purge_at = GREATEST(purge_at, {now} + $4) WHERE id = $2 AND namespace = $1`
+)
 
 type postgresSQL struct{ insertOne, insertMany, recordOne, recordMany string }
 
 func newPostgresSQL(words *strings.Replacer) postgresSQL {
+	// A subquery is worked out once, and not for each row.
+	many := func(text string) string { return words.Replace(strings.ReplaceAll(text, "{now}", "(SELECT {now})")) }
 	return postgresSQL{
-		insertOne:  words.Replace(insertOneSQL),
-		insertMany: words.Replace(insertManySQL),
-		recordOne:  words.Replace(recordSQL("(VALUES ($2::bytea, $3::bytea))")),
-		recordMany: words.Replace(recordSQL("unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bytea[]))")),
+		insertOne: words.Replace(insertOneSQL), insertMany: many(insertManySQL),
+		recordOne: words.Replace(recordOneSQL), recordMany: many(recordManySQL),
 	}
 }
 
@@ -73,19 +78,24 @@ func (s *Store) insertPostgres(ctx context.Context, rs []request, lease int64) e
 	return s.afterInsert(ctx, rs, true, lease)
 }
 
-func (s *Store) recordPostgres(ctx context.Context, rs []request) (err error) {
-	if len(rs) == 1 {
-		_, err = s.execSQL(ctx, s.postgres.recordOne, []any{s.namespace, rs[0].id, []byte(rs[0].Fingerprint), s.retention})
-		return err
+func (s *Store) recordPostgres(ctx context.Context, rs []request) error {
+	if r := rs[0]; len(rs) == 1 && r.Token != 0 { // it was claimed, so its row is nearly always there
+		if n, err := s.execSQL(ctx, s.postgres.recordOne, []any{s.namespace, r.id, []byte(r.Fingerprint), s.retention}); n == 1 || err != nil {
+			return err
+		}
 	}
-	fingerprints := array(rs, func(b []byte, r request) []byte { return appendBytea(b, []byte(r.Fingerprint)) })
-	_, err = s.execSQL(ctx, s.postgres.recordMany, []any{s.namespace, array(rs, appendID), fingerprints, s.retention})
+	fingerprints := "{}" // unnest pads it with NULLs
+	if slices.ContainsFunc(rs, func(r request) bool { return r.Fingerprint != "" }) {
+		fingerprints = array(rs, func(b []byte, r request) []byte { return appendBytea(b, []byte(r.Fingerprint)) })
+	}
+	_, err := s.execSQL(ctx, s.postgres.recordMany, []any{s.namespace, array(rs, appendID), fingerprints, s.retention})
 	return err
 }
 
 func array(rs []request, element func([]byte, request) []byte) string {
-	b := []byte{'{'}
-	for _, r := range rs {
+	b := append(element([]byte{'{'}, rs[0]), ',')
+	b = slices.Grow(b, len(b)*len(rs))
+	for _, r := range rs[1:] {
 		b = append(element(b, r), ',')
 	}
 	b[len(b)-1] = '}'
