@@ -32,13 +32,15 @@ func newSharedStore(store Claimer, lease, wait time.Duration) *sharedStore {
 	claim := func(ctx context.Context, cs []Claim) error { return store.Claim(ctx, cs, lease) }
 	renew := func(ctx context.Context, cs []Claim) error { return store.Renew(ctx, cs, lease) }
 	_, handsOff := store.(handoff.Reader)
+	sparer, _ := store.(handoff.Sparer)
+	spare := handoff.SpareOf(sparer)
 	return &sharedStore{
 		handsOff: handsOff,
 		lease:    lease,
 		patience: max(wait, lease),
-		claims:   group.Lane[Claim]{Send: distinct(claim, true), Timeout: timeout},
+		claims:   group.Lane[Claim]{Send: distinct(claim, true), Timeout: timeout, Spare: spare},
 		renewals: group.Lane[Claim]{Send: distinct(renew, false), Timeout: timeout},
-		finishes: group.Lane[Claim]{Send: distinct(store.Finish, false), Timeout: timeout},
+		finishes: group.Lane[Claim]{Send: distinct(store.Finish, false), Timeout: timeout, Spare: spare},
 	}
 }
 

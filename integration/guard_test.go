@@ -219,6 +219,28 @@ func skipBulkOnRacedSQLite(t *testing.T, b backend) {
 	}
 }
 
+// A few workers may pass each other, but not on connections that are opened for it.
+func TestFewWorkersKeepTheirConnections(t *testing.T) {
+	each(t, func(t *testing.T, b backend) {
+		_, address := b.start(t)
+		c := b.connect(t, address, "few") // with the default pool, which keeps two
+		var runs atomic.Int32
+		h := c.guard().Wrap(func(context.Context, string) error {
+			time.Sleep(time.Duration(runs.Add(1)%4) * time.Millisecond)
+			return nil
+		})
+		atOnce(4, func(worker int) {
+			for n := range 200 {
+				wantErr(t, h(t.Context(), fmt.Sprint(worker, "/", n)), nil)
+			}
+		})
+		wantEqual(t, "runs", runs.Load(), 800)
+		if closed := c.db.Stats().MaxIdleClosed; closed > 5 {
+			t.Errorf("the pool closed %d connections", closed)
+		}
+	}, sqlBackends...)
+}
+
 func TestBatchOfTenThousand(t *testing.T) {
 	const distinct, doneBefore = 8000, 1000
 	ids := make([]string, 10_000)

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/handoff"
 	"github.com/idempotency/idempotency/internal/setup"
 	"github.com/idempotency/idempotency/internal/short"
 )
@@ -29,11 +30,14 @@ type Options struct {
 // A Store is an [idempotency.Claimer] on Redis. It needs no closing; the client
 // stays the caller's.
 type Store struct {
+	spareConnection
 	client    Client
 	prefix    string
 	retention int64  // in milliseconds
 	keep      string // the same, as an argument
 }
+
+type spareConnection = handoff.Spare
 
 // New returns the record of the consumer that namespace names, in letters,
 // digits, '.', '_' and '-'. It writes and removes a test record, so that a wrong
@@ -50,7 +54,7 @@ func New(ctx context.Context, client Client, namespace string, opts *Options) (*
 		return nil, wrap(err)
 	}
 	keeping := func(ms int64) *Store {
-		return &Store{client, "idempotency:" + namespace + ":", ms, strconv.FormatInt(ms, 10)}
+		return &Store{func() bool { return true }, client, "idempotency:" + namespace + ":", ms, strconv.FormatInt(ms, 10)}
 	}
 	if err := setup.Probe(ctx, "redisstore", keeping(setup.ProbeRetention)); err != nil {
 		return nil, fmt.Errorf("%w (the store needs a writable Redis 7 or later)", err)

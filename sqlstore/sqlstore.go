@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/handoff"
 	"github.com/idempotency/idempotency/internal/setup"
 )
 
@@ -42,6 +43,7 @@ type Options struct {
 // A Store is an [idempotency.Claimer] on a SQL database. It needs no closing;
 // the database stays the caller's. A pool of one connection is enough.
 type Store struct {
+	spareConnection
 	db        *sql.DB
 	dialect   Dialect
 	words     *strings.Replacer
@@ -52,6 +54,15 @@ type Store struct {
 
 	opened    time.Time
 	nextSweep atomic.Int64 // as a time since opened
+}
+
+type spareConnection = handoff.Spare
+
+// hasIdleConnection is false for a pool that closes its spare connections, as the
+// default one does past two: opening them again would cost more than waiting.
+func (s *Store) hasIdleConnection() bool {
+	pool := s.db.Stats()
+	return pool.Idle > 0 && pool.MaxIdleClosed == 0
 }
 
 // New returns the record of the consumer that namespace names, in letters,
@@ -76,6 +87,9 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 	s := &Store{
 		db: db, dialect: dialect, words: words, namespace: namespace, retention: setup.ProbeRetention, isolation: opts.Isolation,
 		postgres: newPostgresSQL(words), opened: time.Now(),
+	}
+	if dialect != SQLite { // which has one writer at a time
+		s.spareConnection = s.hasIdleConnection
 	}
 	if err := contend(ctx, func() error { return db.PingContext(ctx) }); err != nil {
 		return nil, wrap(fmt.Errorf("connecting: %w", err))

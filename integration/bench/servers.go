@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"database/sql"
 	"errors"
+	"fmt"
 	"math"
 	"path/filepath"
 	"strings"
@@ -142,8 +143,11 @@ func (b backend) rows(crowdTarget, batchTarget, loneTarget float64) []row {
 		h := guard{Store: b.store()}.WrapBatch(succeedAll)
 		return steady(func(ids []string) float64 { return deliverBatches(h, ids, 100) })
 	}}
+	several := func(n int, target float64) row {
+		return row{fmt.Sprintf("%s, %d workers", b.name, n), "µs", target, b.start, []contender{workers("ours", n, ours), workers(baseline, n, b.baseline)}}
+	}
 	return []row{
-		{b.name + ", 64 workers", "µs", crowdTarget, b.start, []contender{workers("ours", 64, ours), workers(baseline, 64, b.baseline)}},
+		several(64, crowdTarget), several(16, 0), several(4, 0), several(2, 0),
 		{b.name + ", batches of 100", "µs", batchTarget, b.start, []contender{batches, workers(baseline, 1, b.baseline)}},
 		{b.name + ", 1 worker", "µs", loneTarget, b.start, []contender{
 			workers("ours", 1, ours), workers(baseline, 1, b.baseline), workers("our store's two calls alone", 1, b.bare),

@@ -6,14 +6,15 @@ import (
 	"context"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // MaxItems keeps a trip short, and within every database's limit on parameters.
 const MaxItems = 500
 
-// Handing a trip to another goroutine doubles the time of a quick one. So on an
-// idle lane whose last trip was this quick, and for one caller, the next makes its own.
+// Handing a trip to another goroutine doubles the time of a quick one. So on an idle
+// lane whose last trip was this quick, callers make their own, unless they are a crowd.
 const quickTrip = 2 * time.Millisecond
 
 // A Lane makes one trip at a time, but goes on without one whose context has ended,
@@ -25,21 +26,29 @@ type Lane[T any] struct {
 	// Timeout bounds a trip.
 	Timeout time.Duration
 
+	// Spare, if set, reports whether a second trip at a time is cheap. Callers too
+	// few to gain by sharing then pass each other on a side lane.
+	Spare func() bool
+
 	mu    sync.Mutex
 	queue []*trip[T]
 	shift *shift[T]
 	busy  bool
-	solo  bool // the last trip was quick, succeeded, and had one caller
+	quick bool // the last trip was, and succeeded
 	size  int  // of the last trip: a guess at the next
+	crowd int  // the callers of a shared trip, less one for each trip since
+
+	side    *Lane[T]    // set once
+	passing atomic.Bool // a caller is on it
 }
 
 type trip[T any] struct {
-	values context.Context // of the first caller
-	items  []T
-	shared bool // by several callers
-	err    error
-	done   chan struct{}   // nil if the one caller makes the trip itself
-	leave  <-chan struct{} // closed when that caller wants to go
+	values  context.Context // of the first caller
+	items   []T
+	callers int
+	err     error
+	done    chan struct{}   // nil if the one caller makes the trip itself
+	leave   <-chan struct{} // closed when that caller wants to go
 
 	start time.Time
 	shift *shift[T]
@@ -55,9 +64,18 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 		leave = ctx.Done()
 	}
 	l.mu.Lock()
+	if l.busy && l.crowd == 0 && l.Spare != nil && !l.passing.Load() && l.Spare() {
+		if l.side == nil {
+			l.side = &Lane[T]{Send: l.Send, Timeout: l.Timeout}
+		}
+		l.passing.Store(true)
+		defer l.passing.Store(false)
+		l.mu.Unlock()
+		return l.side.Do(ctx, items, mayLeave)
+	}
 	idle := !l.busy
 	l.busy = true
-	if idle && l.solo {
+	if idle && l.quick && l.crowd == 0 {
 		l.mu.Unlock()
 		return nil, l.alone(&trip[T]{values: ctx, items: items, leave: leave})
 	}
@@ -66,7 +84,7 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 	}
 	t := l.queue[len(l.queue)-1]
 	seat := len(t.items)
-	t.items, t.shared = append(t.items, items...), seat > 0
+	t.items, t.callers = append(t.items, items...), t.callers+1
 	l.mu.Unlock()
 	if idle {
 		go func() {
@@ -88,7 +106,7 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 }
 
 func (l *Lane[T]) alone(t *trip[T]) error {
-	ctx, solo := l.begin(t), false
+	ctx, quick := l.begin(t), false
 	// Some clients heed a deadline and no other end of their context.
 	if deadline, ok := t.values.Deadline(); ok && t.leave != nil && deadline.Sub(t.start) < l.Timeout {
 		var cancel context.CancelFunc
@@ -97,18 +115,18 @@ func (l *Lane[T]) alone(t *trip[T]) error {
 	}
 	defer func() {
 		if l.end(t.shift) != nil {
-			if next := l.next(solo); next != nil {
+			if next := l.next(quick); next != nil {
 				go l.drive(next)
 			}
 		}
 	}()
 	err := l.Send(ctx, t.items)
-	solo = t.wasSolo(err)
+	quick = t.wasQuick(err)
 	return err
 }
 
-func (t *trip[T]) wasSolo(err error) bool {
-	return err == nil && !t.shared && time.Since(t.start) < quickTrip
+func (t *trip[T]) wasQuick(err error) bool {
+	return err == nil && time.Since(t.start) < quickTrip
 }
 
 // drive makes trips, from t on, until none is queued.
@@ -124,7 +142,7 @@ func (l *Lane[T]) make(t *trip[T]) *trip[T] {
 	if l.end(t.shift) == nil {
 		return nil
 	}
-	next := l.next(t.wasSolo(err))
+	next := l.next(t.wasQuick(err))
 	t.err = err
 	close(t.done)
 	return next
@@ -144,14 +162,18 @@ func (l *Lane[T]) fail(t *trip[T], err error) {
 }
 
 // next takes a trip off the queue, or leaves the lane idle.
-func (l *Lane[T]) next(solo bool) *trip[T] {
+func (l *Lane[T]) next(quick bool) *trip[T] {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.solo, l.busy = solo, len(l.queue) > 0; !l.busy {
+	l.crowd = max(l.crowd-1, 0)
+	if l.quick, l.busy = quick, len(l.queue) > 0; !l.busy {
 		return nil
 	}
 	t := l.queue[0]
 	l.queue[0] = nil
+	if t.callers > 1 {
+		l.crowd = max(l.crowd, t.callers)
+	}
 	l.queue, l.size = l.queue[1:], len(t.items)
 	return t
 }

@@ -3,6 +3,7 @@ package group
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -73,6 +74,33 @@ func TestOnlyALoneCallerMakesItsOwnTrip(t *testing.T) {
 	})
 }
 
+func TestOneCallerPassesUnlessThereIsACrowd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, spare := newLane(true), true
+		l.Spare = func() bool { return spare }
+		arrive := func(why string, want ...int) {
+			t.Helper()
+			var wg sync.WaitGroup
+			sizes := make([]int, len(want))
+			for i := range sizes {
+				wg.Go(func() { sizes[i], _ = do(t.Context(), l, time.Second) })
+				synctest.Wait()
+			}
+			if wg.Wait(); !slices.Equal(sizes, want) {
+				t.Errorf("%s, callers were on trips of %v, want %v", why, sizes, want)
+			}
+		}
+		arrive("at first", 1, 1, 5, 5, 5, 5, 5)
+		arrive("after a crowd", 1, 2, 2)
+		for range 5 {
+			arrive("alone", 1)
+		}
+		arrive("after the crowd has gone", 1, 1, 1)
+		spare = false
+		arrive("with nothing to spare", 1, 2, 2)
+	})
+}
+
 func TestCallerLeavesItsOwnTrip(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := newLane(true)
@@ -89,7 +117,7 @@ func TestCallerLeavesItsOwnTrip(t *testing.T) {
 func TestOwnTripHasTheCallersDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var left time.Duration
-		l := &Lane[int]{Timeout: time.Minute, solo: true, Send: func(ctx context.Context, _ []int) error {
+		l := &Lane[int]{Timeout: time.Minute, quick: true, Send: func(ctx context.Context, _ []int) error {
 			deadline, _ := ctx.Deadline()
 			left = time.Until(deadline)
 			return nil

@@ -1,4 +1,5 @@
-// Package handoff is what a guard and sqlstore.WrapTx tell each other.
+// Package handoff is what a guard and this module's stores tell each other beyond
+// the Claimer contract, most of it for sqlstore.WrapTx.
 package handoff
 
 import (
@@ -24,6 +25,22 @@ type Reader interface{ readsClaims() }
 type Reads struct{}
 
 func (Reads) readsClaims() {}
+
+// Spare reports whether a store can take one more call at a time cheaply.
+type Spare func() bool
+
+// A Sparer is a store that embeds a Spare.
+type Sparer interface{ spare() Spare }
+
+func (s Spare) spare() Spare { return s }
+
+// SpareOf returns the Spare of s, or nil if s is.
+func SpareOf(s Sparer) Spare {
+	if s == nil {
+		return nil
+	}
+	return s.spare()
+}
 
 type key struct{}
 
