@@ -68,7 +68,7 @@ func (s *Set) Find(k *Key, want Rank) (Place, Rank) {
 	for t, which := &s.table, Place(0); t != nil; t, which = t.old, inOld {
 		for g := t.home(k.Hash); ; {
 			for m := matches(t.tags[g], tag(k.Hash)); m != 0; m &= m - 1 {
-				ranks, entries := &t.ranks[g], &t.entries[g]
+				ranks, entries := &t.ranks[g], t.entries.of(g)
 				// These addresses do not depend on the tags, so a processor that
 				// expects a match fetches them while it waits for the tags.
 				k.sink = uint8(entries[0].hash+entries[3].hash+entries[6].hash) + ranks[0]
@@ -109,7 +109,7 @@ func (s *Set) Prefetch(k *Key) {
 func (s *Set) Value(p Place) []byte {
 	s.flush()
 	if t, g, slot := s.at(p); t.ranks[g][slot] >= inArena {
-		return t.arena.value(ref(t.entries[g][slot].word))
+		return t.arena.value(ref(t.entries.of(g)[slot].word))
 	}
 	return nil
 }
@@ -131,7 +131,7 @@ func (s *Set) Add(k *Key, r Rank, value string) Place {
 	}
 	slot := reserve(&t.tags[g], e.hash)
 	if s.queue == nil {
-		t.entries[g][slot], t.ranks[g][slot] = e, r
+		t.entries.of(g)[slot], t.ranks[g][slot] = e, r
 		return place(g, slot)
 	}
 	if int(s.queued) == len(s.queue) {
@@ -156,7 +156,7 @@ func (s *Set) flush() {
 	for i := range s.queued {
 		q := &s.queue[i]
 		t, g, slot := s.at(q.place)
-		t.entries[g][slot], t.ranks[g][slot] = q.entry, q.rank
+		t.entries.of(g)[slot], t.ranks[g][slot] = q.entry, q.rank
 	}
 	s.queued = 0
 }
