@@ -64,7 +64,7 @@ func matches(tags, tag uint64) uint64 {
 }
 
 // first returns the first slot of some matches.
-func first(matches uint64) uint { return uint(bits.TrailingZeros64(matches)) >> 3 & 7 }
+func first(matches uint64) uint { return uint(bits.TrailingZeros64(matches)) >> 3 }
 
 func full(tags uint64) bool { return matches(tags, 0) == 0 }
 
