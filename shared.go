@@ -117,6 +117,7 @@ type remoteClaim struct {
 	// A request got no answer, so the claim may exist. The token is then kept:
 	// asking again finds the claim, and giving up releases it.
 	unsure  bool
+	added   int64           // by that request, if it arrives
 	pending <-chan struct{} // that request, if the caller did not wait for it
 }
 
@@ -157,7 +158,7 @@ func (s *sharedStore) claim(ctx context.Context, ds []delivery) (err error) {
 		case c.Err == nil && c.State == Done:
 			d.state, d.remote = doneWith(c.Fingerprint, d.fingerprint), nil
 		default:
-			d.remote.unsure, d.remote.pending = true, pending
+			d.remote.unsure, d.remote.added, d.remote.pending = true, d.remote.deposit, pending
 			err = cmp.Or(err, c.Err, errNoAnswer)
 		}
 	}
@@ -173,20 +174,34 @@ func (s *sharedStore) wait(ctx context.Context, ds []delivery, timer *backoff.Ti
 }
 
 // endings returns the requests that end the claims in ds, which then has none.
-func endings(ds []delivery) []Claim {
-	cs := make([]Claim, 0, len(ds))
+// strays are the releases for any that may be made afresh by a late request.
+func endings(ds []delivery) (cs, strays []Claim) {
+	cs = make([]Claim, 0, len(ds))
 	for i := range ds {
 		d := &ds[i]
 		if d.remote != nil && (d.state == acquired || d.remote.unsure) {
 			c := Claim{ID: d.id, Token: d.remote.token, Add: d.charge - d.remote.deposit}
 			if d.outcome == Ran {
 				c.State, c.Fingerprint = Done, d.fingerprint
+			} else if d.remote.unsure {
+				strays = append(strays, Claim{ID: c.ID, Token: c.Token, Add: -d.remote.added})
 			}
 			cs = append(cs, c)
 		}
 		d.remote = nil
 	}
-	return cs
+	return cs, strays
+}
+
+// chase releases claims whose request may still be on its way. Left to lapse, one
+// would count as a crash of a handler that never ran.
+func (s *sharedStore) chase(ctx context.Context, strays []Claim) {
+	if len(strays) == 0 {
+		return
+	}
+	for _, after := range [...]time.Duration{s.lease / 4, s.lease} {
+		time.AfterFunc(after, func() { exchange(ctx, &s.finishes, slices.Clone(strays), false) })
+	}
 }
 
 // finish is backend.finish. A release that fails is not reported: the lease ends it.
@@ -197,7 +212,9 @@ func (s *sharedStore) finish(ctx context.Context, ds []delivery, l *lease) bool 
 		// The new owner may have the record locked, which must not stall others.
 		lane = &group.Lane[Claim]{Send: lane.Send, Timeout: lane.Timeout}
 	}
-	failed := s.send(ctx, lane, endings(ds), s.patience)
+	cs, strays := endings(ds)
+	failed := s.send(ctx, lane, cs, s.patience)
+	s.chase(ctx, strays)
 	ok := true
 	for i := 0; i < len(ds) && len(failed) > 0; i++ {
 		if d := &ds[i]; d.state == acquired && d.id == failed[0].ID {
@@ -220,7 +237,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 			pending = cmp.Or(pending, r.pending)
 		}
 	}
-	cs := endings(ds)
+	cs, strays := endings(ds)
 	if len(cs) == 0 {
 		return
 	}
@@ -231,6 +248,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 			<-pending
 		}
 		s.send(ctx, &s.finishes, cs, s.lease)
+		s.chase(ctx, strays)
 	}(pending)
 	select {
 	case <-sent:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -225,6 +226,38 @@ func TestClaimOfACallerWhoLeftIsReleased(t *testing.T) {
 		wantResults(t, h, "a", nil)
 		wantEqual(t, "events", j.String(), "a unavailable 0, a ran 1")
 	})
+}
+
+// lateClaimer fails a Claim at once, and applies it after the delay.
+type lateClaimer struct {
+	model.Claimer
+	delay time.Duration // for the next one only
+}
+
+func (s *lateClaimer) Claim(ctx context.Context, claims []idempotency.Claim, lease time.Duration) error {
+	if s.delay == 0 {
+		return s.Claimer.Claim(ctx, claims, lease)
+	}
+	late := slices.Clone(claims)
+	time.AfterFunc(s.delay, func() { _ = s.Claimer.Claim(context.Background(), late, lease) })
+	s.delay = 0
+	return errDown
+}
+
+func TestClaimThatArrivesAfterItsReleaseCostsNoAttempt(t *testing.T) {
+	for _, delay := range []time.Duration{time.Second, 14 * time.Second} {
+		for wait, want := range map[time.Duration]string{-1: "a unavailable 0, a ran 1", 0: "a failed 1, a ran 2"} {
+			synctest.Test(t, func(t *testing.T) {
+				var j journal
+				g := guard{Store: &lateClaimer{delay: delay}, MaxAttempts: 5, Wait: wait, Observe: j.observe}
+				_ = g.Wrap(func(context.Context, envelope) error { return errDown })(t.Context(), message("a"))
+				time.Sleep(delay + time.Millisecond)
+				g.Wait = 0
+				wantResults(t, g.Wrap(succeed), "a", nil)
+				wantEqual(t, "events", j.String(), want)
+			})
+		}
+	}
 }
 
 func TestConcurrentCallsShareRoundTrips(t *testing.T) {
