@@ -17,6 +17,9 @@ const MaxItems = 500
 // lane whose last trip was this quick, callers make their own, unless they are a crowd.
 const quickTrip = 2 * time.Millisecond
 
+// boarding is the longest that a steady flow of callers may hold a trip back.
+const boarding = 100 * time.Microsecond
+
 // A Lane makes one trip at a time, but goes on without one whose context has ended,
 // as some clients ignore theirs. It has a goroutine only while it has work.
 type Lane[T any] struct {
@@ -88,8 +91,7 @@ func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-c
 	l.mu.Unlock()
 	if idle {
 		go func() {
-			// The end of a trip wakes all its callers at once. Let the others arrive.
-			runtime.Gosched()
+			l.gather()
 			l.drive(l.next(false))
 		}()
 	}
@@ -142,10 +144,37 @@ func (l *Lane[T]) make(t *trip[T]) *trip[T] {
 	if l.end(t.shift) == nil {
 		return nil
 	}
-	next := l.next(t.wasQuick(err))
-	t.err = err
-	close(t.done)
-	return next
+	quick := t.wasQuick(err)
+	if t.err = err; t.callers > 2 {
+		close(t.done)
+		l.gather()
+	} else {
+		defer close(t.done) // once the lane is idle, so that they can make their own trips
+	}
+	return l.next(quick)
+}
+
+// gather yields for as long as callers keep boarding. The end of a trip wakes all of
+// its own at once, and the first to come back should not leave without the rest.
+func (l *Lane[T]) gather() {
+	for start, before := time.Now(), -1; time.Since(start) < boarding; {
+		runtime.Gosched()
+		aboard := l.aboard()
+		if aboard == before {
+			return
+		}
+		before = aboard
+	}
+}
+
+// aboard returns the number of callers on the next trip.
+func (l *Lane[T]) aboard() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.queue) == 0 {
+		return 0
+	}
+	return l.queue[0].callers
 }
 
 // fail ends a trip that timed out, and the queue behind it: each of those could

@@ -3,6 +3,7 @@ package group
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"sync"
 	"testing"
@@ -178,5 +179,26 @@ func TestEveryTripHasItsWholeTimeout(t *testing.T) {
 				t.Error(err)
 			}
 		}
+	})
+}
+
+func TestCallersThatComeStraightBackCatchTheNextTrip(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // so that a yield lets them run
+	synctest.Test(t, func(t *testing.T) {
+		l := newLane(true)
+		var wg sync.WaitGroup
+		wg.Go(func() { _, _ = do(t.Context(), l, time.Second) })
+		synctest.Wait()
+		for range 20 {
+			wg.Go(func() {
+				_, _ = do(t.Context(), l, time.Second)
+				_, _ = do(t.Context(), l, time.Second)
+			})
+		}
+		time.Sleep(1500 * time.Millisecond)
+		if size, _ := do(t.Context(), l, time.Second); size == 1 {
+			t.Error("a caller that was waiting left alone")
+		}
+		wg.Wait()
 	})
 }
