@@ -48,20 +48,20 @@ func Wrap[M any, H ~func(context.Context, M) error](store Store, handler H) H {
 func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Context, M) error {
 	w := g.wrapper(handler != nil)
 	w.handle = handler
+	usual := w.local && w.Key == nil && w.Fingerprint == nil
 	return func(ctx context.Context, m M) error {
 		var ds [1]delivery
 		ms, d := unsafe.Slice(&m, 1), &ds[0]
 		if w.Observe != nil {
 			defer w.report(ctx, ds[:])
 		}
-		if w.Key == nil && w.Fingerprint == nil {
-			d.id = w.metaID.in(unsafe.Pointer(&m)) // identify, without the call
+		if usual {
+			d.id = w.metaID.in(unsafe.Pointer(&m))
 		}
 		if d.id == "" {
-			w.identify(&m, d)
-		}
-		if !w.local || d.state == keyless {
-			return w.deliver(ctx, ms, ds[:], nil)
+			if w.identify(&m, d); !w.local || d.state == keyless {
+				return w.deliver(ctx, ms, ds[:], nil)
+			}
 		}
 		// In memory, the two usual cases take these steps directly: the calls
 		// between them would cost a quarter of the delivery.
