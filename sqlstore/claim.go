@@ -150,14 +150,23 @@ func (s *Store) insert(ctx context.Context, rs []request, lease int64) error {
 	if len(missing) == 0 {
 		return nil
 	}
-	n, err := s.exec(ctx, stmt("{insert if new} INTO {table} "+allColumns+" VALUES").then(
-		list(missing, "(?, ?, 1, 'open', ?, ?, NULL, {now} + ?, {now} + ?)", ", ", func(r request) []any {
-			return []any{r.id, s.namespace, r.Token, r.Add, lease, lease + s.retention}
-		})))
+	n, err := s.exec(ctx, stmt("{insert if new}").then(
+		s.into(missing, "'open'", lease, lease+s.retention, func(r request) []any { return []any{r.id, r.Token, r.Add, nil} })))
 	if err != nil {
 		return err
 	}
 	return s.afterInsert(ctx, rs, n == len(missing), lease)
+}
+
+// into is the part of an INSERT that gives a row to each of rs. own returns a row's
+// id, token, tally and fingerprint.
+func (s *Store) into(rs []request, state string, heldFor, keptFor int64, own func(request) []any) statement {
+	const into = "INTO {table} (id, token, tally, fingerprint, namespace, format, state, held_until, purge_at)"
+	shared := stmt("?, 1, "+state+", {now} + ?, {now} + ?", s.namespace, heldFor, keptFor)
+	if s.dialect == SQLite && len(rs) > 1 { // which would spend a third of the time compiling each row's clock
+		return stmt(into+" SELECT *,").then(shared).then(stmt("FROM (VALUES")).then(list(rs, "(?, ?, ?, ?)", ", ", own)).then(stmt(") WHERE true"))
+	}
+	return stmt(into + " VALUES").then(list(rs, "(?, ?, ?, ?, "+shared.text+")", ", ", func(r request) []any { return append(own(r), shared.args...) }))
 }
 
 // afterInsert sets the missing rows of rs, without reading them if all were made.
@@ -255,10 +264,9 @@ func (s *Store) record(ctx context.Context, rs []request) error {
 	if s.dialect == Postgres {
 		return s.recordPostgres(ctx, rs)
 	}
-	_, err := s.exec(ctx, stmt("INSERT INTO {table} "+allColumns+" VALUES").then(
-		list(rs, "(?, ?, 1, 'done', 0, 0, ?, {now} + ?, {now} + ?)", ", ", func(r request) []any {
-			return []any{r.id, s.namespace, []byte(r.Fingerprint), s.retention, s.retention}
-		})).then(stmt("{or else update}, "+nowDone)))
+	_, err := s.exec(ctx, stmt("INSERT").then(
+		s.into(rs, "'done'", s.retention, s.retention, func(r request) []any { return []any{r.id, 0, 0, []byte(r.Fingerprint)} })).
+		then(stmt("{or else update}, "+nowDone)))
 	return err
 }
 
