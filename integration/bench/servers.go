@@ -60,12 +60,13 @@ type database struct {
 	start        func(...string) (*servers.Server, error)
 	pool         int
 	insert       string // into the baseline's table, unless the id is there
+	settings     string // of the DSN
 }
 
 var (
-	postgres = database{"PostgreSQL", "pgx", sqlstore.Postgres, servers.Postgres, 16, "INSERT INTO seen VALUES ($1) ON CONFLICT DO NOTHING"}
-	mariaDB  = database{"MariaDB", "mysql", sqlstore.MySQL, servers.MariaDB, 16, "INSERT IGNORE INTO seen VALUES (?)"}
-	sqlite   = database{"SQLite", "sqlite", sqlstore.SQLite, nil, 1, "INSERT OR IGNORE INTO seen VALUES (?)"}
+	postgres = database{"PostgreSQL", "pgx", sqlstore.Postgres, servers.Postgres, 16, "INSERT INTO seen VALUES ($1) ON CONFLICT DO NOTHING", ""}
+	mariaDB  = database{"MariaDB", "mysql", sqlstore.MySQL, servers.MariaDB, 16, "INSERT IGNORE INTO seen VALUES (?)", ""}
+	sqlite   = database{"SQLite", "sqlite", sqlstore.SQLite, nil, 1, "INSERT OR IGNORE INTO seen VALUES (?)", "?_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)"}
 )
 
 func (d database) server() (*servers.Server, error) { return d.start() }
@@ -81,9 +82,9 @@ func (d database) sql(text string) string {
 func (d database) open() *sql.DB {
 	url := *serverURL
 	if d.start == nil {
-		url = filepath.Join(url, "bench.db") + "?_pragma=journal_mode(WAL)&_pragma=synchronous(FULL)"
+		url = filepath.Join(url, "bench.db")
 	}
-	db := must(sql.Open(d.driver, url))
+	db := must(sql.Open(d.driver, url+d.settings))
 	db.SetMaxOpenConns(d.pool)
 	db.SetMaxIdleConns(d.pool)
 	for _, text := range []string{
@@ -136,23 +137,29 @@ func workers(name string, n int, newHandler func() handler) contender {
 	}}
 }
 
+const baseline = "check-then-record"
+
+func (b backend) ours() handler { return idempotency.Wrap(b.store(), succeed) }
+
 func (b backend) rows(crowdTarget, batchTarget, loneTarget float64) []row {
-	ours := func() handler { return idempotency.Wrap(b.store(), succeed) }
-	const baseline = "check-then-record"
 	batches := contender{"ours", func() float64 {
 		h := guard{Store: b.store()}.WrapBatch(succeedAll)
 		return steady(func(ids []string) float64 { return deliverBatches(h, ids, 100) })
 	}}
 	several := func(n int, target float64) row {
-		return row{fmt.Sprintf("%s, %d workers", b.name, n), "µs", target, b.start, []contender{workers("ours", n, ours), workers(baseline, n, b.baseline)}}
+		return row{fmt.Sprintf("%s, %d workers", b.name, n), "µs", target, b.start, []contender{workers("ours", n, b.ours), workers(baseline, n, b.baseline)}}
 	}
 	return []row{
 		several(64, crowdTarget), several(16, 0), several(4, 0), several(2, 0),
 		{b.name + ", batches of 100", "µs", batchTarget, b.start, []contender{batches, workers(baseline, 1, b.baseline)}},
-		{b.name + ", 1 worker", "µs", loneTarget, b.start, []contender{
-			workers("ours", 1, ours), workers(baseline, 1, b.baseline), workers("our store's two calls alone", 1, b.bare),
-		}},
+		b.lone(loneTarget),
 	}
+}
+
+func (b backend) lone(target float64) row {
+	return row{b.name + ", 1 worker", "µs", target, b.start, []contender{
+		workers("ours", 1, b.ours), workers(baseline, 1, b.baseline), workers("our store's two calls alone", 1, b.bare),
+	}}
 }
 
 // bare claims and records with no guard around it: the least that a delivery can cost.
@@ -211,8 +218,15 @@ func sweeping() row {
 			must(db.ExecContext(background, "CHECKPOINT"))
 			return idempotency.Wrap(store, succeed)
 		}),
-		workers("ours, empty", 64, func() handler { return idempotency.Wrap(postgres.backend().store(), succeed) }),
+		workers("ours, empty", 64, postgres.backend().ours),
 	}}
+}
+
+// interpolating has a lone worker on a driver that prepares no statement.
+func interpolating() row {
+	d := mariaDB
+	d.name, d.settings = "MariaDB with interpolateParams", "?interpolateParams=true"
+	return d.backend().lone(0)
 }
 
 func serverRows() (rows []row) {
@@ -222,5 +236,5 @@ func serverRows() (rows []row) {
 	for _, d := range []database{postgres, mariaDB, sqlite} {
 		rows = append(rows, d.wrapTx("64 workers", 64), d.wrapTx("1 worker", 1))
 	}
-	return append(rows, sweeping())
+	return append(rows, sweeping(), interpolating())
 }
