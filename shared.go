@@ -194,10 +194,20 @@ func endings(ds []delivery) (cs, strays []Claim) {
 }
 
 // chase releases claims whose request may still be on its way. Left to lapse, one
-// would count as a crash of a handler that never ran.
-func (s *sharedStore) chase(ctx context.Context, strays []Claim) {
+// would count as a crash of a handler that never ran. If its first release is among
+// those that failed, the claim is likely to be the one that was used, and ends as that.
+func (s *sharedStore) chase(ctx context.Context, strays, failed []Claim) {
 	if len(strays) == 0 {
 		return
+	}
+	owed := make(map[int64]int64, len(failed))
+	for _, c := range failed {
+		owed[c.Token] = c.Add
+	}
+	for i, c := range strays {
+		if add, ok := owed[c.Token]; ok {
+			strays[i].Add = add
+		}
 	}
 	for _, after := range [...]time.Duration{s.lease / 4, s.lease} {
 		time.AfterFunc(after, func() { exchange(ctx, &s.finishes, slices.Clone(strays), false) })
@@ -214,7 +224,7 @@ func (s *sharedStore) finish(ctx context.Context, ds []delivery, l *lease) bool 
 	}
 	cs, strays := endings(ds)
 	failed := s.send(ctx, lane, cs, s.patience)
-	s.chase(ctx, strays)
+	s.chase(ctx, strays, failed)
 	ok := true
 	for i := 0; i < len(ds) && len(failed) > 0; i++ {
 		if d := &ds[i]; d.state == acquired && d.id == failed[0].ID {
@@ -247,8 +257,7 @@ func (s *sharedStore) abandon(ctx context.Context, ds []delivery) {
 		if pending != nil {
 			<-pending
 		}
-		s.send(ctx, &s.finishes, cs, s.lease)
-		s.chase(ctx, strays)
+		s.chase(ctx, strays, s.send(ctx, &s.finishes, cs, s.lease))
 	}(pending)
 	select {
 	case <-sent:

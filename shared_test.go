@@ -260,6 +260,19 @@ func TestClaimThatArrivesAfterItsReleaseCostsNoAttempt(t *testing.T) {
 	}
 }
 
+func TestFailureCountsAfterALostReplyAndAFailedRelease(t *testing.T) {
+	onClaimer(t, func(t *testing.T, store *flakyClaimer) {
+		store.lose = func() bool { return store.trips.Load() == 1 }
+		h := guard{Store: store, MaxAttempts: 1}.Wrap(func(context.Context, envelope) error {
+			store.outage(25 * time.Second) // outlasts the release
+			return errBoom
+		})
+		wantResults(t, h, "a", errBoom)
+		time.Sleep(time.Minute)
+		wantResults(t, h, "a", idempotency.ErrExhausted)
+	})
+}
+
 func TestConcurrentCallsShareRoundTrips(t *testing.T) {
 	onClaimer(t, func(t *testing.T, store *flakyClaimer) {
 		store.latency.Store(int64(time.Millisecond))
