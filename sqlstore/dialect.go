@@ -14,7 +14,7 @@ type Dialect uint8
 const (
 	Postgres Dialect = iota + 1 // PostgreSQL, through pgx or lib/pq
 	MySQL                       // MySQL 8, or MariaDB 10.6 or later
-	SQLite                      // SQLite 3.24 or later, in a file
+	SQLite                      // SQLite 3.32 or later, in a file
 )
 
 // Statements are written once, with a {word} wherever the dialects differ.
