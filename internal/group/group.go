@@ -17,8 +17,12 @@ const MaxItems = 500
 // lane whose last trip was this quick, callers make their own, unless they are a crowd.
 const quickTrip = 2 * time.Millisecond
 
-// boarding is the longest that a steady flow of callers may hold a trip back.
-const boarding = 100 * time.Microsecond
+// A steady flow of callers holds a trip back for so long at most, or until it has so
+// many items. More would gain little, and a yield waits behind every ready goroutine.
+const (
+	boarding = 100 * time.Microsecond
+	plenty   = 100
+)
 
 // A Lane makes one trip at a time, but goes on without one whose context has ended,
 // as some clients ignore theirs. It has a goroutine only while it has work.
@@ -157,24 +161,23 @@ func (l *Lane[T]) make(t *trip[T]) *trip[T] {
 // gather yields for as long as callers keep boarding. The end of a trip wakes all of
 // its own at once, and the first to come back should not leave without the rest.
 func (l *Lane[T]) gather() {
-	for start, before := time.Now(), -1; time.Since(start) < boarding; {
-		runtime.Gosched()
+	for start, before := time.Now(), -1; time.Since(start) < boarding; runtime.Gosched() {
 		aboard := l.aboard()
-		if aboard == before {
+		if aboard == before || aboard >= plenty {
 			return
 		}
 		before = aboard
 	}
 }
 
-// aboard returns the number of callers on the next trip.
+// aboard returns the number of items on the next trip.
 func (l *Lane[T]) aboard() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.queue) == 0 {
 		return 0
 	}
-	return l.queue[0].callers
+	return len(l.queue[0].items)
 }
 
 // fail ends a trip that timed out, and the queue behind it: each of those could
