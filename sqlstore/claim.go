@@ -164,7 +164,7 @@ func (s *Store) into(rs []request, state string, heldFor, keptFor int64, own fun
 	const into = "INTO {table} (id, token, tally, fingerprint, namespace, format, state, held_until, purge_at)"
 	shared := stmt("?, 1, "+state+", {now} + ?, {now} + ?", s.namespace, heldFor, keptFor)
 	if s.dialect == SQLite && len(rs) > 1 { // which would spend a third of the time compiling each row's clock
-		return stmt(into+" SELECT *,").then(shared).then(stmt("FROM (VALUES")).then(list(rs, "(?, ?, ?, ?)", ", ", own)).then(stmt(") WHERE true"))
+		return stmt(into + " SELECT *,").then(shared).then(stmt("FROM (VALUES")).then(list(rs, "(?, ?, ?, ?)", ", ", own)).then(stmt(") WHERE true"))
 	}
 	return stmt(into + " VALUES").then(list(rs, "(?, ?, ?, ?, "+shared.text+")", ", ", func(r request) []any { return append(own(r), shared.args...) }))
 }
