@@ -34,10 +34,11 @@ const insertManySQL = `WITH asked AS (
 ) SELECT * FROM found UNION ALL SELECT id, 1, 'open', 0, 0, NULL, 1 FROM asked
 WHERE id NOT IN (SELECT id FROM found) AND id NOT IN (SELECT id FROM made)`
 
-// For one id, arrays and returned rows would add a quarter to the time.
+// For one id, arrays and returned rows would add a quarter to the time. Naming the
+// key makes New's test record fail on a table that lacks it.
 const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + `
 FROM (VALUES ($2::bytea, $3::bigint, $4::bigint)) AS asked(id, token, tally)
-WHERE NOT EXISTS (SELECT ` + lookUp + `) AND ` + unsynced + ` ON CONFLICT DO NOTHING`
+WHERE NOT EXISTS (SELECT ` + lookUp + `) AND ` + unsynced + ` ON CONFLICT (id, namespace) DO NOTHING`
 
 // Leaving purge_at as the claim set it spares an update all index writes.
 const (
