@@ -56,7 +56,7 @@ func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Cont
 			defer w.report(ctx, ds[:])
 		}
 		if usual {
-			d.id = w.metaID.in(unsafe.Pointer(&m))
+			d.id = w.metaID.in(unsafe.Pointer(&m)) // identify, without the call
 		}
 		if d.id == "" {
 			if w.identify(&m, d); !w.local || d.state == keyless {

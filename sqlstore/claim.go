@@ -20,7 +20,7 @@ import (
 // Every step reads before it writes, and writes only rows that it can take or
 // that it owns. So none waits for a row that a WrapTx handler has locked.
 const (
-	allColumns  = "(id, namespace, format, state, token, tally, fingerprint, held_until, purge_at)"
+	allColumns  = "(id, token, tally, fingerprint, namespace, format, state, held_until, purge_at)"
 	readColumns = "id, format, state, token, tally, fingerprint, held_until - {now}"
 	nowDone     = "format = 1, state = 'done', token = 0, tally = 0"
 )
@@ -158,10 +158,10 @@ func (s *Store) insert(ctx context.Context, rs []request, lease int64) error {
 	return s.afterInsert(ctx, rs, n == len(missing), lease)
 }
 
-// into is the part of an INSERT that gives a row to each of rs. own returns a row's
-// id, token, tally and fingerprint.
+// into is the part of an INSERT that gives a row to each of rs. own returns the
+// first four of allColumns: a row's id, token, tally and fingerprint.
 func (s *Store) into(rs []request, state string, heldFor, keptFor int64, own func(request) []any) statement {
-	const into = "INTO {table} (id, token, tally, fingerprint, namespace, format, state, held_until, purge_at)"
+	const into = "INTO {table} " + allColumns
 	shared := stmt("?, 1, "+state+", {now} + ?, {now} + ?", s.namespace, heldFor, keptFor)
 	if s.dialect == SQLite && len(rs) > 1 { // which would spend a third of the time compiling each row's clock
 		return stmt(into + " SELECT *,").then(shared).then(stmt("FROM (VALUES")).then(list(rs, "(?, ?, ?, ?)", ", ", own)).then(stmt(") WHERE true"))

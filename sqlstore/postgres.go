@@ -16,7 +16,7 @@ import (
 // A first claim does not wait for the disk. If the server crashes before its
 // next flush, the claim is gone, and a copy can run beside its owner.
 const (
-	newClaim = `1, 'open', token, tally, NULL, {now} + $5, {now} + $6`
+	newClaim = `id, token, tally, NULL, $1, 1, 'open', {now} + $5, {now} + $6`
 	unsynced = `set_config('synchronous_commit', 'off', true) IS NOT NULL`
 	lookUp   = `FROM {table} WHERE id = asked.id AND namespace = $1`
 )
@@ -28,7 +28,7 @@ const insertManySQL = `WITH asked AS (
 ), found AS (
   SELECT r.* FROM asked, LATERAL (SELECT ` + readColumns + ` ` + lookUp + ` LIMIT 1) r
 ), made AS (
-  INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + ` FROM asked
+  INSERT INTO {table} ` + allColumns + ` SELECT ` + newClaim + ` FROM asked
   WHERE id NOT IN (SELECT id FROM found) AND (SELECT ` + unsynced + `)
   ON CONFLICT DO NOTHING RETURNING id
 ) SELECT * FROM found UNION ALL SELECT id, 1, 'open', 0, 0, NULL, 1 FROM asked
@@ -36,14 +36,14 @@ WHERE id NOT IN (SELECT id FROM found) AND id NOT IN (SELECT id FROM made)`
 
 // For one id, arrays and returned rows would add a quarter to the time. Naming the
 // key makes New's test record fail on a table that lacks it.
-const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT id, $1, ` + newClaim + `
+const insertOneSQL = `INSERT INTO {table} ` + allColumns + ` SELECT ` + newClaim + `
 FROM (VALUES ($2::bytea, $3::bigint, $4::bigint)) AS asked(id, token, tally)
 WHERE NOT EXISTS (SELECT ` + lookUp + `) AND ` + unsynced + ` ON CONFLICT (id, namespace) DO NOTHING`
 
 // Leaving purge_at as the claim set it spares an update all index writes.
 const (
 	recordManySQL = `INSERT INTO {table} AS r ` + allColumns + `
-SELECT id, $1, 1, 'done', 0, 0, coalesce(fingerprint, ''), {now} + $4, {now} + $4
+SELECT id, 0, 0, coalesce(fingerprint, ''), $1, 1, 'done', {now} + $4, {now} + $4
 FROM unnest((SELECT $2::text::bytea[]), (SELECT $3::text::bytea[])) AS asked(id, fingerprint)
 ON CONFLICT (id, namespace) DO UPDATE SET ` + nowDone + `, fingerprint = excluded.fingerprint,
   held_until = excluded.held_until, purge_at = GREATEST(r.purge_at, excluded.purge_at)`
