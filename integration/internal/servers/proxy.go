@@ -3,26 +3,31 @@ package servers
 import (
 	"context"
 	"fmt"
-	"io"
 	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
+	"time"
 )
 
-// A Proxy forwards loopback connections to one address and loses replies on
-// command. Requests always get through. It knows no protocol: a reply is one
-// read from the server, handshakes included, so connect before ordering a
-// fault. It is safe for concurrent use.
+// A Proxy forwards loopback connections to a server, and on command behaves as
+// a distant or faulty network does. It knows no protocol: a reply is one read
+// from the server, handshakes included, so connect before ordering a fault. A
+// connection is open once the proxy has accepted it, which can be just after
+// its dial returns. It is safe for concurrent use.
 type Proxy struct {
 	Addr string // host:port
 
 	listener net.Listener
 	cancel   context.CancelFunc
 	running  sync.WaitGroup
+	delay    atomic.Int64 // a time.Duration
 
 	mu        sync.Mutex
-	clients   map[net.Conn]bool // true once a reply to it was swallowed
-	passNext  int               // before dropNext applies
+	target    string
+	links     map[*link]struct{}
+	vanished  bool
+	passNext  int // before dropNext applies
 	dropNext  int
 	chance    float64
 	random    *rand.Rand
@@ -37,17 +42,59 @@ func NewProxy(target string) (*Proxy, error) {
 		return nil, fmt.Errorf("servers: %w", err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	p := &Proxy{Addr: listener.Addr().String(), listener: listener, cancel: cancel, clients: map[net.Conn]bool{}}
+	p := &Proxy{Addr: listener.Addr().String(), listener: listener, cancel: cancel, target: target, links: map[*link]struct{}{}}
 	p.running.Go(func() {
 		for {
 			client, err := listener.Accept()
 			if err != nil {
 				return
 			}
-			p.running.Go(func() { p.serve(ctx, client, target) })
+			p.running.Go(func() { p.serve(ctx, client.(*net.TCPConn)) })
 		}
 	})
 	return p, nil
+}
+
+// Delay makes what is sent from now on, a close included, arrive d later in
+// each direction, and in order. Connecting is not delayed.
+func (p *Proxy) Delay(d time.Duration) { p.delay.Store(int64(d)) }
+
+// Darken is a firewall that forgets the open connections: they pass nothing
+// more either way, and neither end learns of the other's close. New ones work.
+// The kernel still acknowledges, so TCP keep-alives notice nothing.
+func (p *Proxy) Darken() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l := range p.links {
+		l.dark.Store(true)
+	}
+}
+
+// Vanish darkens the open connections and, while on, new ones too: a dial
+// succeeds, and the server never hears of it. They stay dark when it is off.
+func (p *Proxy) Vanish(on bool) {
+	p.mu.Lock()
+	p.vanished = on
+	p.mu.Unlock()
+	if on {
+		p.Darken()
+	}
+}
+
+// Reset sends RST to both ends of every open connection, dark ones included.
+func (p *Proxy) Reset() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for l := range p.links {
+		l.reset()
+	}
+}
+
+// Retarget sends new connections to target, a host:port. Open ones stay.
+func (p *Proxy) Retarget(target string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.target = target
 }
 
 // DropReplies drops the next n replies, closing the connection of each.
@@ -79,18 +126,23 @@ func (p *Proxy) BlackHole(on bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.blackHole = on
-	for client, swallowed := range p.clients {
-		if swallowed && !on {
-			client.Close()
+	for l := range p.links {
+		if l.swallowed && !on && !l.dark.Load() {
+			l.client.Close()
 		}
 	}
 }
 
 // Conns returns the number of open client connections.
-func (p *Proxy) Conns() int {
+func (p *Proxy) Conns() (n int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return len(p.clients)
+	for l := range p.links {
+		if !l.abandoned.Load() {
+			n++
+		}
+	}
+	return n
 }
 
 // Dropped returns the number of replies dropped or swallowed so far.
@@ -108,56 +160,31 @@ func (p *Proxy) Close() error {
 	return nil
 }
 
-func (p *Proxy) serve(ctx context.Context, client net.Conn, target string) {
+// A fate is what becomes of one read.
+type fate int
+
+const (
+	pass    fate = iota
+	swallow      // it is lost, and the connection stays
+	drop         // it is lost with the connection
+)
+
+func (p *Proxy) fateOfReply(l *link) fate {
 	p.mu.Lock()
-	p.clients[client] = false
-	p.mu.Unlock()
-	defer func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		delete(p.clients, client)
-		client.Close()
-	}()
-	server, err := new(net.Dialer).DialContext(ctx, "tcp", target)
-	if err != nil {
-		return
-	}
-	ctx, hangUp := context.WithCancel(ctx)
-	defer hangUp()
-	p.running.Go(func() {
-		<-ctx.Done()
-		client.Close()
-		server.Close()
-	})
-	p.running.Go(func() {
-		_, _ = io.Copy(server, client)
-		hangUp()
-	})
-	_, _ = io.Copy(replies{p, client}, server)
-}
-
-// replies writes to a client whatever the proxy does not lose.
-type replies struct {
-	*Proxy
-	client net.Conn
-}
-
-func (r replies) Write(reply []byte) (int, error) {
-	r.mu.Lock()
+	defer p.mu.Unlock()
 	switch {
-	case r.blackHole:
-		defer r.mu.Unlock()
-		r.dropped++
-		r.clients[r.client] = true
-		return len(reply), nil
-	case r.passNext > 0:
-		r.passNext--
-	case r.dropNext > 0, r.chance > 0 && r.random.Float64() < r.chance:
-		defer r.mu.Unlock()
-		r.dropped++
-		r.dropNext = max(0, r.dropNext-1)
-		return 0, net.ErrClosed
+	case l.dark.Load():
+		return swallow
+	case p.blackHole:
+		p.dropped++
+		l.swallowed = true
+		return swallow
+	case p.passNext > 0:
+		p.passNext--
+	case p.dropNext > 0, p.chance > 0 && p.random.Float64() < p.chance:
+		p.dropped++
+		p.dropNext = max(0, p.dropNext-1)
+		return drop
 	}
-	r.mu.Unlock() // a slow client must not hold up the others
-	return r.client.Write(reply)
+	return pass
 }
