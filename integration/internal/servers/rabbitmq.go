@@ -1,7 +1,6 @@
 package servers
 
 import (
-	"os"
 	"strings"
 )
 
@@ -41,7 +40,7 @@ func RabbitMQ(settings ...string) (*Server, error) {
 		}
 		s.ready = func() error { return s.expect("AMQP\x00\x00\x09\x01", "RabbitMQ") }
 		conf := "listeners.tcp.default = " + s.Addr + "\n" + strings.Join(settings, "\n") + "\n"
-		return os.WriteFile(s.path("rabbitmq.conf"), []byte(conf), 0o600)
+		return s.write("rabbitmq.conf", conf)
 	})
 }
 

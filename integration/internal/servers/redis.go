@@ -12,7 +12,7 @@ func Redis(args ...string) (*Server, error) {
 }
 
 func (s *Server) setUpRedis(args []string) error {
-	program, err := find("redis-server", "redis-server")
+	program, err := choose(redisBin, "redis-server", "redis-server", "valkey-server")
 	s.URL = "redis://" + s.Addr
 	s.argv = append([]string{program, "--bind", loopback, "--port", s.port,
 		"--save", "", "--appendonly", "yes", "--appendfsync", "always"}, args...)
@@ -64,7 +64,7 @@ func RedisCluster(args ...string) (c Cluster, err error) {
 			// The state alone turns ok early if full coverage is not required.
 			return s.redis("CLUSTER INFO", fmt.Sprint("cluster_state:ok\r\ncluster_slots_assigned:", slots))
 		}
-		if err := s.await(); err != nil {
+		if err := s.await(s.ready); err != nil {
 			return c, err
 		}
 	}

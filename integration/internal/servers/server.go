@@ -1,6 +1,10 @@
 // Package servers runs private databases and brokers for tests, benchmarks and
 // drills. Each listens on a free loopback port, keeps its data in a temporary
 // directory and dies with the process that started it. It needs Linux.
+//
+// The programs are Debian's, unless SERVERS_POSTGRES_BIN, SERVERS_REDIS_BIN
+// (Redis or Valkey) or SERVERS_MYSQL_BIN (Oracle's MySQL, in place of MariaDB)
+// names the bin directory of another build.
 package servers
 
 import (
@@ -72,7 +76,7 @@ func (s *Server) Start() (err error) {
 	if s.proc, err = s.spawn(s.argv...); err != nil {
 		return err
 	}
-	if err := s.await(); err != nil {
+	if err := s.await(s.ready); err != nil {
 		return errors.Join(err, s.Kill())
 	}
 	return nil
@@ -121,10 +125,19 @@ func (s *Server) Via(p *Proxy) string { return strings.Replace(s.URL, s.Addr, p.
 
 func (s *Server) path(name string) string { return filepath.Join(s.dir, name) }
 
-func (s *Server) await() error {
+// write makes a file in the server's directory, owned by the server's user.
+func (s *Server) write(name, text string) error {
+	err := os.WriteFile(s.path(name), []byte(text), 0o600)
+	if err == nil && s.user != nil {
+		err = os.Chown(s.path(name), int(s.user.Uid), int(s.user.Gid))
+	}
+	return err
+}
+
+func (s *Server) await(ready func() error) error {
 	deadline := time.Now().Add(patience)
 	for {
-		err := s.ready()
+		err := ready()
 		if err == nil {
 			return nil
 		}
