@@ -3,13 +3,15 @@ package redisstore
 import (
 	"context"
 	"fmt"
+	"slices"
 )
 
 // A Client sends commands to Redis. [GoRedis] makes one of a go-redis client;
 // docs/stores.md has one for rueidis.
 type Client interface {
 	// Do sends the commands, in one pipeline if it can, and sets Reply, Null or
-	// Err in each. Their order does not matter, and they may be sent twice.
+	// Err in each. Their order does not matter, and they may be sent twice. A
+	// command that is left with none of the three has failed.
 	Do(ctx context.Context, commands []Command)
 }
 
@@ -34,7 +36,7 @@ func GoRedis[C interface {
 	Do(context.Context, ...any) R
 	Exec(context.Context) ([]X, error)
 }, R interface{ Result() (any, error) }, X any](client C) Client {
-	return clientFunc(func(ctx context.Context, commands []Command) {
+	return goRedis(func(ctx context.Context, commands []Command) {
 		if len(commands) == 0 {
 			return
 		}
@@ -83,7 +85,18 @@ func wordsOf(commands []Command) []any {
 	return words
 }
 
-func isNull(err error) bool { return err != nil && err.Error() == "redis: nil" }
+// isNull is errors.Is(err, redis.Nil) without the import. A hook may have wrapped it.
+func isNull(err error) bool {
+	switch err := err.(type) { //nolint:errorlint // this is the walk down the chain
+	case nil:
+		return false
+	case interface{ Unwrap() error }:
+		return isNull(err.Unwrap())
+	case interface{ Unwrap() []error }:
+		return slices.ContainsFunc(err.Unwrap(), isNull)
+	}
+	return err.Error() == "redis: nil"
+}
 
 func (c *Command) setResult(value any, err error) {
 	switch reply, ok := value.(string); {
@@ -98,6 +111,6 @@ func (c *Command) setResult(value any, err error) {
 	}
 }
 
-type clientFunc func(context.Context, []Command)
+type goRedis func(context.Context, []Command)
 
-func (f clientFunc) Do(ctx context.Context, commands []Command) { f(ctx, commands) }
+func (f goRedis) Do(ctx context.Context, commands []Command) { f(ctx, commands) }

@@ -54,29 +54,44 @@ func read(c *Command) (record, error) {
 
 // Scripts serve only the rare steps, so they are sent whole and never depend on
 // the server's script cache. Each returns the record as it then stands.
-// ARGV is: token, addition to the tally, retention, retention plus lease.
-func script(body string) []string {
-	return []string{"EVAL", `local key, token = KEYS[1], ARGV[1]
+// ARGV is: token, addition to the tally, retention, retention plus lease, and for
+// recordScript the new record.
+//
+// The first line declares that the script writes. A replica therefore refuses it
+// outright, and cannot answer from records that are out of date.
+func script(flags, body string) []string {
+	return []string{"EVAL", "#!lua" + flags + `
+local key, token = KEYS[1], ARGV[1]
 local record = redis.call('GET', key)
 local tally, keep, owner = string.match(record or '', '^1:open:(%d+):(%d+):(%d*)$')
 local function free() return tally and redis.call('PTTL', key) <= tonumber(keep) end
-local function write(n, holder, ms)
-  record = string.format('1:open:%d:%s:%s', n, ARGV[3], holder)
-  redis.call('SET', key, record, 'PX', ms)
-end
+local function put(value, ms) record = value redis.call('SET', key, value, 'PX', ms) end
+local function write(n, holder, ms) put(string.format('1:open:%d:%s:%s', n, ARGV[3], holder), ms) end
+local function remove() record = false redis.call('DEL', key) end
 ` + body + `
 return record`, "1"}
 }
 
+// evenIfFull lets a script write on a server that has reached maxmemory. Such a
+// script must not add a key for every new id.
+const evenIfFull = " flags=allow-oom"
+
+const claimBody = `if owner == token then write(tally, token, ARGV[4])
+elseif not record or free() then write((tally or 0) + ARGV[2], token, ARGV[4]) end`
+
 var (
-	claimScript = script(`if owner == token then write(tally, token, ARGV[4])
-elseif not record or free() then write((tally or 0) + ARGV[2], token, ARGV[4]) end`)
+	claimScript      = script("", claimBody)
+	claimKnownScript = script(evenIfFull, "if record then "+claimBody+" end")
+	claimTestScript  = script(evenIfFull, claimBody)
 
-	renewScript = script(`if owner == token then write(tally, token, ARGV[4]) end`)
+	renewScript = script(evenIfFull, `if owner == token then write(tally, token, ARGV[4]) end`)
 
-	releaseScript = script(`if owner == token then
-  if tally + ARGV[2] > 0 then write(tally + ARGV[2], '', ARGV[3]) else redis.call('DEL', key) end
+	// Remember has no token, and its id may be new.
+	recordScript = script(evenIfFull, `if record or token ~= '0' then put(ARGV[5], ARGV[3]) end`)
+
+	releaseScript = script(evenIfFull, `if owner == token then
+  if tally + ARGV[2] > 0 then write(tally + ARGV[2], '', ARGV[3]) else remove() end
 end`)
 
-	forgetScript = script(`if free() or string.find(record or '', '^1:done:') then redis.call('DEL', key) end`)
+	forgetScript = script(evenIfFull, `if free() or string.find(record or '', '^1:done:') then remove() end`)
 )

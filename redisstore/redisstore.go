@@ -10,9 +10,12 @@ package redisstore
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/idempotency/idempotency"
@@ -35,6 +38,10 @@ type Store struct {
 	prefix    string
 	retention int64  // in milliseconds
 	keep      string // the same, as an argument
+
+	claimWhenFull []string // the script for a claim that a full server has refused
+	open          openIDs
+	lastQuit      atomic.Int64 // in Unix milliseconds
 }
 
 type spareConnection = handoff.Spare
@@ -53,13 +60,49 @@ func New(ctx context.Context, client Client, namespace string, opts *Options) (*
 	if err != nil {
 		return nil, wrap(err)
 	}
-	keeping := func(ms int64) *Store {
-		return &Store{func() bool { return true }, client, "idempotency:" + namespace + ":", ms, strconv.FormatInt(ms, 10)}
+	prefix := "idempotency:" + namespace + ":"
+	keeping := func(ms int64, claimWhenFull []string) *Store {
+		return &Store{
+			spareConnection: func() bool { return true },
+			client:          client, prefix: prefix, retention: ms, keep: strconv.FormatInt(ms, 10), claimWhenFull: claimWhenFull,
+		}
 	}
-	if err := setup.Probe(ctx, "redisstore", keeping(setup.ProbeRetention)); err != nil {
-		return nil, fmt.Errorf("%w (the store needs a writable Redis 7 or later)", err)
+	// A worker must be able to start on a full server, so test records are let in.
+	test := keeping(setup.ProbeRetention, claimTestScript)
+	if err = setup.Probe(ctx, "redisstore", test); err == nil {
+		err = test.probeScripts(ctx)
 	}
-	return keeping(retention), nil
+	if err != nil {
+		return nil, fmt.Errorf("%w (the store needs a writable Redis 7 or later, and a user with the ACL rules ~%s* +get +set +del +pttl +eval)", err, prefix)
+	}
+	return keeping(retention, claimKnownScript), nil
+}
+
+// probeScripts runs the scripts that only a race, a failure or a full server calls
+// for. Redis checks the right to a command only when a script reaches it.
+func (s *Store) probeScripts(ctx context.Context) error {
+	id := rand.Text()
+	owner, rival := &idempotency.Claim{ID: id, Token: 1, Add: 1}, &idempotency.Claim{ID: id, Token: 2}
+	held := record{tally: 1, token: owner.Token}
+	for _, step := range []struct {
+		command Command
+		want    record
+	}{
+		{s.script(claimTestScript, owner, time.Minute), held},
+		{s.script(claimKnownScript, rival, time.Minute), held},
+		{s.script(renewScript, owner, time.Minute), held},
+		{s.script(releaseScript, owner, 0), record{tally: 2}},
+		{s.recordWhenFull(owner), record{done: true}},
+		{Command{Name: get, Key: s.key(id)}, record{done: true}},
+		{s.script(forgetScript, owner, 0), record{}},
+	} {
+		if got, err := s.ask(ctx, step.command); err != nil {
+			return err
+		} else if got != step.want {
+			return wrap(errors.New("a script left a test record in the wrong state"))
+		}
+	}
+	return nil
 }
 
 func wrap(err error) error { return setup.Wrap("redisstore", err) }
@@ -80,7 +123,7 @@ func (s *Store) lifetime(lease time.Duration) string {
 
 func (s *Store) ask(ctx context.Context, c Command) (record, error) {
 	commands := []Command{c}
-	s.client.Do(ctx, commands)
+	s.send(ctx, commands)
 	r, err := read(&commands[0])
 	return r, wrap(err)
 }
@@ -109,27 +152,30 @@ func (s *Store) Claim(ctx context.Context, claims []idempotency.Claim, lease tim
 	lifetime := s.lifetime(lease)
 	commands, args := make([]Command, len(claims)), make([][5]string, len(claims))
 	for i := range claims {
-		c := &claims[i]
-		args[i] = [...]string{openRecord(c.Add, s.keep, c.Token), "NX", "GET", "PX", lifetime}
-		commands[i] = Command{Name: set, Key: s.key(c.ID), Args: args[i][:]}
+		if c := &claims[i]; s.open.has(c.ID) {
+			commands[i] = s.script(claimScript, c, lease)
+		} else {
+			args[i] = [...]string{openRecord(c.Add, s.keep, c.Token), "NX", "GET", "PX", lifetime}
+			commands[i] = Command{Name: set, Key: s.key(c.ID), Args: args[i][:]}
+		}
 	}
-	s.client.Do(ctx, commands)
+	s.send(ctx, commands)
+	s.followUp(ctx, commands, func(i int) (Command, bool) {
+		if !commands[i].plain() || !strings.HasPrefix(commands[i].Reply, openPrefix) {
+			return Command{}, false
+		}
+		return s.script(claimScript, &claims[i], lease), true
+	})
+	s.whenFull(ctx, commands, func(i int) (Command, bool) { return s.script(s.claimWhenFull, &claims[i], lease), true })
 
-	var open []*idempotency.Claim
 	for i := range claims {
-		c := &claims[i]
-		if commands[i].Null && commands[i].Err == nil {
+		c, command := &claims[i], &commands[i]
+		if command.plain() && command.Null && command.Err == nil {
 			c.State, c.Tally = idempotency.Acquired, c.Add
-		} else if answer(c, &commands[i], idempotency.Running); c.Err == nil && c.State != idempotency.Done {
-			commands[len(open)] = s.script(claimScript, c, lease)
-			open = append(open, c)
+			continue
 		}
-	}
-	if len(open) > 0 {
-		s.client.Do(ctx, commands[:len(open)])
-		for i, c := range open {
-			answer(c, &commands[i], idempotency.Running)
-		}
+		answer(c, command, idempotency.Running)
+		s.open.mark(c.ID, c.State == idempotency.Running)
 	}
 	return nil
 }
@@ -154,7 +200,7 @@ func (s *Store) Renew(ctx context.Context, claims []idempotency.Claim, lease tim
 	for i := range claims {
 		commands[i] = s.script(renewScript, &claims[i], lease)
 	}
-	s.client.Do(ctx, commands)
+	s.send(ctx, commands)
 	for i := range claims {
 		answer(&claims[i], &commands[i], idempotency.Lost)
 	}
@@ -175,13 +221,37 @@ func (s *Store) Finish(ctx context.Context, claims []idempotency.Claim) error {
 			commands[i] = Command{Name: set, Key: s.key(c.ID), Args: []string{donePrefix + c.Fingerprint, "PX", s.keep}}
 		}
 	}
-	s.client.Do(ctx, commands)
+	s.send(ctx, commands)
+	s.whenFull(ctx, commands, func(i int) (Command, bool) {
+		return s.recordWhenFull(&claims[i]), claims[i].State == idempotency.Done
+	})
 	for i := range claims {
-		c := &commands[i]
-		if c.Err == nil && claims[i].State == idempotency.Done && c.Reply != "OK" {
-			c.Err = fmt.Errorf("the reply to SET was %q", c.Reply)
+		c, command := &claims[i], &commands[i]
+		if command.Err == nil && !finished(c, command) {
+			command.Err = fmt.Errorf("the reply %q does not show that the claim has ended", command.Reply)
 		}
-		claims[i].Err = wrap(c.Err)
+		c.Err = wrap(command.Err)
+		if c.State != idempotency.Done {
+			s.open.mark(c.ID, strings.HasPrefix(command.Reply, openPrefix))
+		}
 	}
 	return nil
+}
+
+func (s *Store) recordWhenFull(c *idempotency.Claim) Command {
+	command := s.script(recordScript, c, 0)
+	command.Args = append(command.Args, donePrefix+c.Fingerprint)
+	return command
+}
+
+// finished reports whether the command's reply shows that c has ended as it asked.
+func finished(c *idempotency.Claim, command *Command) bool {
+	if command.plain() {
+		return command.Reply == "OK"
+	}
+	r, _ := read(command) // a record of unknown format is neither done nor this token's
+	if c.State == idempotency.Done {
+		return r.done
+	}
+	return r.token == 0 || r.token != c.Token
 }
