@@ -2,78 +2,143 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"runtime"
+	"slices"
+	"testing"
+
+	"github.com/idempotency/idempotency"
 )
 
-const (
-	million     = 1_000_000
-	defaultRoom = 10 * million
-)
+const million = 1_000_000
 
-// versus makes a row of every filter, or of those that evict.
-func versus(name, unit string, target float64, evicting bool, measure func(filter) float64) row {
-	r := row{name: name, unit: unit, target: target}
+// A trial measures one way to put an empty record before a handler.
+type trial func(wrap func(handler) handler) float64
+
+func inMemory(h handler) handler { return idempotency.Wrap(idempotency.NewInMemoryStore(), h) }
+
+// versus compares Wrap with the named filters, or with all of them.
+func (t trial) versus(name, unit string, a aim, rivals ...string) contest {
+	c := contest{unit: unit, rows: []row{{name, a, func() float64 { return t(inMemory) }}}}
 	for _, f := range filters {
-		if f.evicts || !evicting {
-			r.contenders = append(r.contenders, contender{f.name, func() float64 { return measure(f) }})
+		if len(rivals) == 0 || slices.Contains(rivals, f.name) {
+			c.rivals = append(c.rivals, contender{f.name, func() float64 { return t(f.wrap) }})
 		}
 	}
-	return r
+	return c
 }
 
-func fromEmpty(name string, target float64, kind idKind, n, goroutines int) row {
-	return versus(name, "ns", target, false, func(f filter) float64 {
-		ids := traffic(kind, n)
-		return warm(func() float64 { return deliver(f.wrap(defaultRoom, succeed), ids, goroutines) })
-	})
+func onMillion(kind idKind, pass func(ids []string) float64) float64 {
+	ids := traffic(kind, million)
+	return warm(func() float64 { return pass(ids) })
 }
 
-// duplicates delivers a million copies of n done ids, in random order.
-func duplicates(name string, target float64, n int) row {
-	return versus(name, "ns", target, false, func(f filter) float64 {
-		h, ids := f.wrap(defaultRoom, succeed), distinct(uuids, n)
-		deliver(h, ids, 1)
-		r, copies := rand.New(rand.NewPCG(3, 4)), make([]string, min(20*n, million))
-		for i := range copies {
-			copies[i] = ids[r.IntN(n)]
-		}
-		received(copies)
-		return warm(func() float64 { return deliver(h, copies, 1) })
-	})
+func fromEmpty(kind idKind, goroutines int) trial {
+	return func(wrap func(handler) handler) float64 {
+		return onMillion(kind, func(ids []string) float64 { return deliver(wrap(succeed), ids, goroutines) })
+	}
+}
+
+// duplicates delivers copies of a million done ids, in random order.
+func duplicates(wrap func(handler) handler) float64 {
+	h, ids := wrap(succeed), distinct(uuids, million)
+	deliver(h, ids, 1)
+	r, copies := rand.New(rand.NewPCG(3, 4)), make([]string, million)
+	for i := range copies {
+		copies[i] = ids[r.IntN(million)]
+	}
+	received(copies)
+	return warm(func() float64 { return deliver(h, copies, 1) })
 }
 
 // heap makes ids on the spot, so a filter is charged for the strings that it keeps.
-func heap(name string, kind idKind) row {
-	return versus(name, "B", 0, false, func(f filter) float64 {
-		r, before, h := rand.NewChaCha8([32]byte{}), heapBytes(), f.wrap(defaultRoom, succeed)
-		for i := range million {
-			var m envelope
-			m.Meta.ID = kind(r, i)
-			check(h(context.Background(), m))
-		}
-		defer runtime.KeepAlive(h)
-		return (heapBytes() - before) / million
+func heap(wrap func(handler) handler) float64 {
+	r, before, h := rand.NewChaCha8([32]byte{}), heapBytes(), wrap(succeed)
+	for i := range million {
+		var m envelope
+		m.Meta.ID = uuids(r, i)
+		check(h(background, m))
+	}
+	defer runtime.KeepAlive(h)
+	return (heapBytes() - before) / million
+}
+
+// allocations rounds down, so the rare growth of a table does not count.
+func allocations() float64 {
+	h, ids := inMemory(succeed), traffic(uuids, million/10)
+	return testing.AllocsPerRun(len(ids)-1, func() {
+		var m envelope
+		m.Meta.ID, ids = ids[0], ids[1:]
+		check(h(background, m))
 	})
 }
 
-func memoryRows() []row {
-	return []row{
-		fromEmpty("1M UUIDs, 1 goroutine", 2, uuids, million, 1),
-		fromEmpty("1M UUIDs, 2 goroutines", 2, uuids, million, 2),
-		fromEmpty("1M ULIDs", 2, ulids, million, 1),
-		fromEmpty("1M topic/partition/offset", 2, offsets, million, 1),
-		fromEmpty("1M of 64 hex digits", 2, digests, million, 1),
-		versus("full at 1M, evicting", "ns", 3, true, func(f filter) float64 {
-			h, ids := f.wrap(million, succeed), traffic(uuids, 3*million)
-			deliver(h, ids[:2*million], 1)
-			return deliver(h, ids[2*million:], 1)
-		}),
-		fromEmpty("10,000 UUIDs from empty", 1.5, uuids, 10_000, 1),
-		duplicates("duplicates only, 1,000 ids", 1, 1000),
-		duplicates("duplicates only, 1M ids", 2, million),
-		heap("heap per UUID, 1M", uuids),
-		heap("heap per ULID, 1M", ulids),
-		fromEmpty("1M keys made by Join", 0, names, million, 1),
+// guarded is a row for more than plain Wrap. Each pass gets an empty store.
+func guarded(name string, g guard, pass func(g guard, ids []string) float64) row {
+	return row{"1M UUIDs, " + name, aim{target: 1.3}, func() float64 {
+		return onMillion(uuids, func(ids []string) float64 {
+			g.Store = idempotency.NewInMemoryStore()
+			return pass(g, ids)
+		})
+	}}
+}
+
+func oneByOne(g guard, ids []string) float64 { return deliver(g.Wrap(succeed), ids, 1) }
+
+// sometimesFailing fails one run in a hundred, and delivers its message again.
+func sometimesFailing(g guard, ids []string) float64 {
+	runs := 0
+	h := g.Wrap(func(context.Context, envelope) error {
+		if runs++; runs%100 == 0 {
+			return errFailed
+		}
+		return nil
+	})
+	return deliver(func(ctx context.Context, m envelope) error {
+		if h(ctx, m) == nil {
+			return nil
+		}
+		return h(ctx, m)
+	}, ids, 1)
+}
+
+func idOf(m envelope) string                            { return m.Meta.ID }
+func fingerprint(m envelope) string                     { return m.Meta.ID[:16] }
+func observe(context.Context, idempotency.Event)        {}
+func deadLetter(context.Context, envelope, error) error { return nil }
+
+func guardedRows() []row {
+	rows := []row{
+		guarded("Key", guard{Key: idOf, RequireKey: true}, oneByOne),
+		guarded("Fingerprint", guard{Fingerprint: fingerprint}, oneByOne),
+		guarded("Observe", guard{Observe: observe}, oneByOne),
+		guarded("MaxAttempts, 1% failing", guard{MaxAttempts: 2, DeadLetter: deadLetter}, sometimesFailing),
+	}
+	for _, size := range []int{10, 1000, 100_000} {
+		rows = append(rows, guarded(fmt.Sprint("WrapBatch of ", size), guard{}, func(g guard, ids []string) float64 {
+			return deliverBatches(whole(g.WrapBatch(succeedAll)), ids, size)
+		}))
+	}
+	return rows
+}
+
+// Every rival runs on the first contest. The rest have those that come near the lead.
+func memoryContests() []contest {
+	first := fromEmpty(uuids, 1).versus("1M UUIDs, Wrap", "ns", aim{target: 2})
+	first.rows = append(first.rows, guardedRows()...)
+	shape := func(name string, kind idKind) contest {
+		return fromEmpty(kind, 1).versus(name, "ns", aim{target: 2}, "xsync", "locked map", "fastcache")
+	}
+	return []contest{
+		first,
+		shape("1M ULIDs", ulids),
+		shape("1M topic/partition/offset", offsets),
+		shape("1M of 64 hex digits", digests),
+		shape("1M keys made by Join", names),
+		fromEmpty(uuids, 2).versus("1M UUIDs, 2 goroutines", "ns", aim{target: 1}, "xsync", "striped maps"),
+		trial(duplicates).versus("duplicates only, 1M ids", "ns", aim{target: 1.5}, "golang-lru", "striped maps", "locked map"),
+		trial(heap).versus("heap per UUID, 1M", "B", atMost(30), "fastcache", "locked map"),
+		{unit: "allocations", rows: []row{{"allocations for Wrap", atMost(0), allocations}}},
 	}
 }

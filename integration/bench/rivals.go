@@ -11,15 +11,12 @@ import (
 	"github.com/hashicorp/golang-lru/v2/expirable"
 	"github.com/maypok86/otter/v2"
 	"github.com/puzpuzpuz/xsync/v4"
-
-	"github.com/idempotency/idempotency"
 )
 
-// A filter puts a fresh in-memory record, with room for some ids, before a handler.
+// A filter puts a fresh in-memory record before a handler.
 type filter struct {
-	name   string
-	evicts bool
-	wrap   func(room int, h handler) handler
+	name string
+	wrap func(h handler) handler
 }
 
 // checkRunRecord is the usual wrapper. It holds no concurrent copy back.
@@ -60,41 +57,41 @@ func (m *lockedMap) record(id string) {
 
 const day = 24 * time.Hour
 
+// room is the default capacity of our own store.
+const room = 10 * million
+
 var filters = []filter{
-	{"ours", true, func(room int, h handler) handler {
-		return idempotency.Wrap(&idempotency.InMemoryStore{MaxIDs: room}, h)
-	}},
-	{"locked map", false, func(_ int, h handler) handler {
+	{"locked map", func(h handler) handler {
 		m := new(lockedMap)
 		return checkRunRecord(m.seen, m.record, h)
 	}},
-	{"striped maps", false, func(_ int, h handler) handler {
+	{"striped maps", func(h handler) handler {
 		seed, maps := maphash.MakeSeed(), new([64]lockedMap)
 		return checkRunRecord(
 			func(id string) bool { return maps[maphash.String(seed, id)%64].seen(id) },
 			func(id string) { maps[maphash.String(seed, id)%64].record(id) }, h)
 	}},
-	{"sync.Map", false, func(_ int, h handler) handler {
+	{"sync.Map", func(h handler) handler {
 		var m sync.Map
 		return checkRunRecord(func(id string) bool { _, ok := m.Load(id); return ok }, func(id string) { m.Store(id, struct{}{}) }, h)
 	}},
-	{"xsync", false, func(_ int, h handler) handler {
+	{"xsync", func(h handler) handler {
 		m := xsync.NewMap[string, struct{}]()
 		return checkRunRecord(func(id string) bool { _, ok := m.Load(id); return ok }, func(id string) { m.Store(id, struct{}{}) }, h)
 	}},
-	{"otter", true, func(room int, h handler) handler {
+	{"otter", func(h handler) handler {
 		c := otter.Must(&otter.Options[string, struct{}]{MaximumSize: room, ExpiryCalculator: otter.ExpiryWriting[string, struct{}](day)})
 		return checkRunRecord(func(id string) bool { _, ok := c.GetIfPresent(id); return ok }, func(id string) { c.Set(id, struct{}{}) }, h)
 	}},
-	{"fastcache", true, func(room int, h handler) handler {
+	{"fastcache", func(h handler) handler {
 		c := fastcache.New(room * (36 + 4)) // a UUID and its header
 		return checkRunRecord(func(id string) bool { return c.Has([]byte(id)) }, func(id string) { c.Set([]byte(id), nil) }, h)
 	}},
-	{"golang-lru", true, func(room int, h handler) handler {
+	{"golang-lru", func(h handler) handler {
 		c := expirable.NewLRU[string, struct{}](room, nil, day)
 		return checkRunRecord(c.Contains, func(id string) { c.Add(id, struct{}{}) }, h)
 	}},
-	{"Watermill", false, func(_ int, h handler) handler {
+	{"Watermill", func(h handler) handler {
 		keys := must(middleware.NewMapExpiringKeyRepository(day)) // its check is also its record
 		return checkRunRecord(func(id string) bool { return must(keys.IsDuplicate(context.Background(), id)) }, func(string) {}, h)
 	}},

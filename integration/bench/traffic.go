@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -23,7 +24,26 @@ type envelope struct {
 	Attempts int
 }
 
-type handler = func(context.Context, envelope) error
+type (
+	guard   = idempotency.Guard[envelope]
+	handler = func(context.Context, envelope) error
+
+	// A consumer takes what one poll of the broker returned.
+	consumer = func(context.Context, []envelope) error
+)
+
+var errFailed = errors.New("failed on purpose")
+
+func singly(h handler) consumer {
+	return func(ctx context.Context, ms []envelope) error { return h(ctx, ms[0]) }
+}
+
+func whole(h func(context.Context, []envelope) (int, error)) consumer {
+	return func(ctx context.Context, ms []envelope) error {
+		_, err := h(ctx, ms)
+		return err
+	}
+}
 
 func succeed(context.Context, envelope) error { return nil }
 
@@ -102,14 +122,14 @@ func deliver(h handler, ids []string, goroutines int) float64 {
 	})
 }
 
-func deliverBatches(h func(context.Context, []envelope) (int, error), ids []string, size int) float64 {
+func deliverBatches(consume consumer, ids []string, size int) float64 {
 	ms := make([]envelope, size)
 	return timed(len(ids), 1, func(ctx context.Context, _, _ int) {
 		for batch := range slices.Chunk(ids, size) {
 			for i, id := range batch {
 				ms[i].Meta.ID = id
 			}
-			must(h(ctx, ms[:len(batch)]))
+			check(consume(ctx, ms[:len(batch)]))
 		}
 	})
 }
