@@ -109,10 +109,43 @@ func park(ctx context.Context, js jetstream.JetStream, m jetstream.Msg, cause er
 		// Under its own name, a reused Nats-Msg-Id would have the server drop this copy.
 		header["Original-"+name] = values
 	}
-	if _, err := js.PublishMsg(ctx, &nats.Msg{Subject: "orders-parked", Header: header, Data: m.Data()}); err != nil {
+	_, err := publishParked(ctx, js, header, m.Data())
+	if errors.Is(err, nats.ErrMaxPayload) { // the body fitted once, so it fits alone
+		var sequence uint64
+		if sequence, err = publishParked(ctx, js, nil, m.Data()); err == nil {
+			header.Set("Body-Sequence", fmt.Sprint(sequence))
+			_, err = publishParked(ctx, js, header, nil)
+		}
+	}
+	if err != nil {
 		return err
 	}
 	return m.Ack()
+}
+
+func publishParked(ctx context.Context, js jetstream.JetStream, header nats.Header, data []byte) (sequence uint64, err error) {
+	ack, err := js.PublishMsg(ctx, &nats.Msg{Subject: "orders-parked", Header: header, Data: data})
+	if err != nil {
+		return 0, err
+	}
+	if ack.Stream != "orders-parked" {
+		return 0, fmt.Errorf("the subject orders-parked leads to the stream %s", ack.Stream)
+	}
+	return ack.Sequence, nil
+}
+
+// checkParking refuses a stream that would ack a parked message and drop it, or an earlier one.
+func checkParking(ctx context.Context, js jetstream.JetStream) error {
+	stream, err := js.Stream(ctx, "orders-parked")
+	if err != nil {
+		return err
+	}
+	c := stream.CachedInfo().Config
+	if c.Retention == jetstream.InterestPolicy || c.MaxMsgsPerSubject > 0 && !c.DiscardNewPerSubject ||
+		c.Discard == jetstream.DiscardOld && (c.MaxMsgs > 0 || c.MaxBytes > 0) {
+		return errors.New("the stream orders-parked can drop messages: give it limits retention, and have it discard new ones when full")
+	}
+	return nil
 }
 
 func connect(ctx context.Context, url string) (js jetstream.JetStream, consumer jetstream.Consumer, err error) {
@@ -133,6 +166,9 @@ func connect(ctx context.Context, url string) (js jetstream.JetStream, consumer 
 		if err != nil && !errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
 			return nil, nil, err
 		}
+	}
+	if err = checkParking(ctx, js); err != nil {
+		return nil, nil, err
 	}
 	// No MaxDeliver: it would count store outages too, and then stop delivering.
 	consumer, err = js.CreateOrUpdateConsumer(ctx, "orders", jetstream.ConsumerConfig{Durable: "billing"})

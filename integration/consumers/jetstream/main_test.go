@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"strings"
 	"testing"
 	"time"
 
@@ -18,23 +19,86 @@ func TestMain(m *testing.M) {
 	consumertest.Main(m, main)
 }
 
-func TestOneAtATime(t *testing.T) {
+func TestConsumer(t *testing.T) {
 	t.Parallel()
-	b := newBroker(t)
-	consumertest.Run(t, consumertest.Program[jetstream.Msg]{
-		Broker: b, Args: []string{b.url}, BrokerIDs: true, Guard: newGuard,
-		Consume: func(ctx context.Context, guard idempotency.Guard[jetstream.Msg], handle consumertest.Handler) error {
-			return consume(ctx, b.url, guard.Wrap(func(ctx context.Context, m jetstream.Msg) error { return handle(ctx, string(m.Data())) }))
-		},
-	})
+	for _, retention := range []jetstream.RetentionPolicy{jetstream.LimitsPolicy, jetstream.WorkQueuePolicy, jetstream.InterestPolicy} {
+		for _, flag := range []string{"-batch=false", "-batch"} {
+			t.Run(retention.String()+flag, func(t *testing.T) {
+				t.Parallel()
+				b := newBroker(t)
+				b.retention = retention
+				p := consumertest.Program[jetstream.Msg]{Broker: b, Args: []string{flag, b.url}, BrokerIDs: true, Guard: newGuard, Consume: b.consume}
+				if flag == "-batch" {
+					p.Consume = b.consumeBatches
+				}
+				consumertest.Run(t, p)
+			})
+		}
+	}
 }
 
-func TestBatches(t *testing.T) {
+func TestLargestMessageIsParkedWhole(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	consumertest.Run(t, consumertest.Program[jetstream.Msg]{
-		Broker: b, Args: []string{"-batch", b.url}, BrokerIDs: true, Guard: newGuard, Consume: b.consumeBatches,
-	})
+	body := strings.Repeat("x", int(b.js.Conn().MaxPayload())-len("NATS/1.0\r\nNats-Msg-Id: 1\r\n\r\n"))
+	b.Publish(t, "1", body)
+	m, err := b.consumer.Next()
+	consumertest.Must(t, err)
+	consumertest.Must(t, park(t.Context(), b.js, m, idempotency.ErrIDReused))
+
+	parked, err := b.js.Stream(t.Context(), "orders-parked")
+	consumertest.Must(t, err)
+	first, err := parked.GetMsg(t.Context(), 1)
+	consumertest.Must(t, err)
+	second, err := parked.GetMsg(t.Context(), 2)
+	consumertest.Must(t, err)
+	if h := second.Header; string(first.Data) != body || h.Get("Body-Sequence") != "1" || h.Get("Original-Nats-Msg-Id") != "1" {
+		t.Errorf("parked %d of %d bytes, and the headers %v", len(first.Data), len(body), h)
+	}
+}
+
+func TestParkingStreamThatDropsIsRefused(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	for _, c := range []struct {
+		config  jetstream.StreamConfig
+		refused bool
+	}{
+		{jetstream.StreamConfig{Retention: jetstream.InterestPolicy}, true},
+		{jetstream.StreamConfig{MaxMsgs: 1}, true},
+		{jetstream.StreamConfig{MaxBytes: 1000}, true},
+		{jetstream.StreamConfig{MaxMsgsPerSubject: 1, Discard: jetstream.DiscardNew}, true},
+		{jetstream.StreamConfig{MaxMsgs: 1, Discard: jetstream.DiscardNew}, false},
+		{jetstream.StreamConfig{Retention: jetstream.WorkQueuePolicy}, false},
+	} {
+		b.Reset(t)
+		c.config.Name = "orders-parked"
+		_, err := b.js.CreateStream(t.Context(), c.config)
+		consumertest.Must(t, err)
+		js, _, err := connect(t.Context(), b.url)
+		if err == nil {
+			js.Conn().Close()
+		}
+		if (err != nil) != c.refused {
+			t.Errorf("%+v: got the error %v", c.config, err)
+		}
+	}
+}
+
+func TestDeliveryLimitIsLiftedOrRefused(t *testing.T) {
+	t.Parallel()
+	b := newBroker(t)
+	consumertest.Must(t, b.js.DeleteConsumer(t.Context(), "orders", "billing"))
+	_, err := b.js.CreateConsumer(t.Context(), "orders", jetstream.ConsumerConfig{Durable: "billing", MaxDeliver: 1})
+	consumertest.Must(t, err)
+	js, consumer, err := connect(t.Context(), b.url)
+	if err != nil { // older servers cannot change it
+		return
+	}
+	defer js.Conn().Close()
+	if limit := consumer.CachedInfo().Config.MaxDeliver; limit > 0 {
+		t.Errorf("the consumer stops after %d deliveries", limit)
+	}
 }
 
 func TestBatchParksOnlyTheCulprit(t *testing.T) {
@@ -89,15 +153,21 @@ type broker struct {
 	url      string
 	js       jetstream.JetStream
 	consumer jetstream.Consumer
+
+	retention jetstream.RetentionPolicy // of orders, from the next Reset
 }
 
 func newBroker(t *testing.T) *broker {
 	b := &broker{url: servers.For(t, servers.NATS).URL}
 	var err error
-	b.js, _, err = connect(t.Context(), b.url)
+	b.js, b.consumer, err = connect(t.Context(), b.url)
 	consumertest.Must(t, err)
 	t.Cleanup(b.js.Conn().Close)
 	return b
+}
+
+func (b *broker) consume(ctx context.Context, guard idempotency.Guard[jetstream.Msg], handle consumertest.Handler) error {
+	return consume(ctx, b.url, guard.Wrap(func(ctx context.Context, m jetstream.Msg) error { return handle(ctx, string(m.Data())) }))
 }
 
 func (b *broker) consumeBatches(ctx context.Context, guard idempotency.Guard[jetstream.Msg], handle consumertest.Handler) error {
@@ -119,7 +189,7 @@ func (b *broker) Reset(t *testing.T) {
 		}
 	}
 	// A short window lets duplicates through to the consumer.
-	_, err := b.js.CreateStream(ctx, jetstream.StreamConfig{Name: "orders", Duplicates: 100 * time.Millisecond})
+	_, err := b.js.CreateStream(ctx, jetstream.StreamConfig{Name: "orders", Retention: b.retention, Duplicates: 100 * time.Millisecond})
 	consumertest.Must(t, err)
 	b.consumer, err = b.js.CreateConsumer(ctx, "orders", jetstream.ConsumerConfig{Durable: "billing"})
 	consumertest.Must(t, err)

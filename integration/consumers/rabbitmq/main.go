@@ -56,53 +56,48 @@ func consume(ctx context.Context, url string, handle func(context.Context, amqp.
 		return err
 	}
 	defer ch.Close() // requeues whatever is not acked
-	if err := errors.Join(declare(ch), ch.Qos(32, 0, false)); err != nil {
+	const prefetch = 32
+	if err := errors.Join(declare(conn, "orders-parked"), declare(conn, "orders"), ch.Qos(prefetch, 0, false)); err != nil {
 		return err
 	}
-	deliveries, err := ch.Consume("orders", "", false, false, false, false, nil)
+	deliveries, err := ch.Consume("orders", "", false, false, false, false, noStreams)
 	if err != nil {
 		return err
 	}
+	retries := make(chan amqp.Delivery, prefetch)
 	for ctx.Err() == nil {
+		d, open := amqp.Delivery{}, true
 		select {
 		case <-ctx.Done():
-		case d, open := <-deliveries:
-			if !open {
-				return errors.New("the queue or its connection is gone")
-			}
-			// A signal lets the running handler finish.
-			if err := settle(d, handle(context.WithoutCancel(ctx), d)); err != nil {
-				return err
-			}
+			return nil
+		case d = <-retries:
+		case d, open = <-deliveries:
+		}
+		if !open {
+			return errors.New("the queue or its connection is gone")
+		}
+		err := handle(context.WithoutCancel(ctx), d) // a signal lets the running handler finish
+		if idempotency.Permanent(err) {
+			log.Printf("parking message %q: %v", d.MessageId, err)
+			err = park(conn, d)
+		}
+		if err != nil {
+			// A requeue would come straight back, and count towards the queue's delivery limit.
+			log.Printf("message %q: %v", d.MessageId, err)
+			time.AfterFunc(retryDelay, func() { retries <- d })
+		} else if err := d.Ack(false); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-func settle(d amqp.Delivery, result error) error {
-	if result == nil {
-		return d.Ack(false)
-	}
-	log.Printf("message %q: %v", d.MessageId, result)
-	if idempotency.Permanent(result) {
-		return d.Reject(false) // to the dead-letter queue
-	}
-	// A requeued message comes straight back, so hold it first. If the channel
-	// has closed by then, that has requeued it.
-	time.AfterFunc(retryDelay, func() { _ = d.Reject(true) })
-	return nil
-}
-
-func declare(ch *amqp.Channel) error {
-	if _, err := ch.QueueDeclare("orders-parked", true, false, false, false, amqp.Table{"x-queue-type": "quorum"}); err != nil {
-		return err
-	}
-	_, err := ch.QueueDeclare("orders", true, false, false, false, amqp.Table{
-		"x-queue-type":              "quorum",
-		"x-dead-letter-exchange":    "",
-		"x-dead-letter-routing-key": "orders-parked",
-		"x-dead-letter-strategy":    "at-least-once",  // the default can lose a message on the way
-		"x-overflow":                "reject-publish", // which that strategy needs
+// park publishes a copy, since a reject deletes the message if its queue has no
+// dead-letter route. Expiration would delete the copy, and UserId have it refused.
+func park(conn *amqp.Connection, d amqp.Delivery) error {
+	return publish(conn, "orders-parked", amqp.Publishing{
+		MessageId: d.MessageId, Headers: d.Headers, Body: d.Body,
+		ContentType: d.ContentType, ContentEncoding: d.ContentEncoding, Type: d.Type, AppId: d.AppId,
+		CorrelationId: d.CorrelationId, ReplyTo: d.ReplyTo, Priority: d.Priority, Timestamp: d.Timestamp,
 	})
-	return err
 }

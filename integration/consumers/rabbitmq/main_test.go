@@ -16,11 +16,9 @@ func TestMain(m *testing.M) {
 }
 
 func TestConsumer(t *testing.T) {
-	broker := consumertest.NewRabbitMQ(t, declare, func(id string) amqp.Publishing { return amqp.Publishing{MessageId: id} })
-	consumertest.Run(t, consumertest.Program[amqp.Delivery]{
-		Broker: broker,
-		Args:   []string{broker.URL},
-		Guard:  newGuard,
+	broker := consumertest.NewRabbitMQ(t, func(id string) amqp.Publishing { return amqp.Publishing{MessageId: id} })
+	consumertest.RunOnRabbitMQ(t, broker, consumertest.Program[amqp.Delivery]{
+		Guard: newGuard,
 		Consume: func(ctx context.Context, guard idempotency.Guard[amqp.Delivery], handle consumertest.Handler) error {
 			return consume(ctx, broker.URL, guard.Wrap(func(ctx context.Context, d amqp.Delivery) error { return handle(ctx, string(d.Body)) }))
 		},

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log"
@@ -42,11 +43,16 @@ func charge(m *message.Message) ([]*message.Message, error) {
 func newGuard(store idempotency.Store) idempotency.Guard[*message.Message] {
 	return idempotency.Guard[*message.Message]{
 		Store:       store,
-		Key:         func(m *message.Message) string { return m.UUID },
+		Key:         key,
 		RequireKey:  true, // the UUID is empty unless the producer uses Watermill too
 		Fingerprint: func(m *message.Message) string { return idempotency.Digest(m.Payload) },
 		MaxAttempts: 5,
 	}
+}
+
+// key has the handler's name, so that handlers of the same message can share a store.
+func key(m *message.Message) string {
+	return idempotency.Join(cmp.Or(message.HandlerNameFromCtx(m.Context()), "unnamed"), m.UUID)
 }
 
 // once guards a handler, and publishes what it produces. The router would do
@@ -69,40 +75,45 @@ func once(guard idempotency.Guard[*message.Message], pub message.Publisher, topi
 	}
 }
 
-// delayNack holds a failed message, which would otherwise come straight back.
-func delayNack(next message.HandlerFunc) message.HandlerFunc {
+// retry runs a failed message again after a delay. A nack would bring it straight
+// back, and count towards the queue's delivery limit.
+func retry(next message.HandlerFunc) message.HandlerFunc {
 	return func(m *message.Message) ([]*message.Message, error) {
-		produced, err := next(m)
-		if err != nil {
+		for {
+			produced, err := next(m)
+			if err == nil {
+				return produced, nil
+			}
+			log.Printf("message %q: %v", m.UUID, err)
 			select {
 			case <-time.After(retryDelay):
 			case <-m.Context().Done():
+				return nil, err
 			}
 		}
-		return produced, err
 	}
 }
 
 func consume(ctx context.Context, url string, guard idempotency.Guard[*message.Message], handler message.HandlerFunc) error {
 	logger := watermill.NewSlogLogger(nil)
 	config := amqp.NewDurableQueueConfig(url)
-	config.Publish.ConfirmDelivery = true
+	config.Marshaler, config.TopologyBuilder, config.Consume.Arguments = marshaler{}, &declared{}, noStreams
+	conn, err := amqp.NewConnection(config.Connection, logger)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	for _, queue := range []string{"orders-parked", "receipts", "orders"} {
+		if err := declare(conn.Connection(), queue); err != nil {
+			return err
+		}
+	}
 	sub, err := amqp.NewSubscriber(config, logger)
 	if err != nil {
 		return err
 	}
 	defer sub.Close()
-	pub, err := amqp.NewPublisher(config, logger)
-	if err != nil {
-		return err
-	}
-	defer pub.Close()
-	for _, topic := range []string{"orders-parked", "receipts"} {
-		// RabbitMQ confirms, then drops, a message for a queue that does not exist.
-		if err := sub.SubscribeInitialize(topic); err != nil {
-			return err
-		}
-	}
+	pub := publisher{conn}
 	park, err := middleware.PoisonQueueWithFilter(pub, "orders-parked", idempotency.Permanent)
 	if err != nil {
 		return err
@@ -113,6 +124,6 @@ func consume(ctx context.Context, url string, guard idempotency.Guard[*message.M
 	}
 	// The router gets no publisher: on a signal it would close it under a running handler.
 	router.AddHandler("billing", "orders", sub, "", nil, handler).
-		AddMiddleware(delayNack, park, once(guard, pub, "receipts"))
+		AddMiddleware(retry, park, middleware.Recoverer, once(guard, pub, "receipts"))
 	return router.Run(ctx)
 }

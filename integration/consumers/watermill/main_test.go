@@ -3,9 +3,11 @@ package main
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/idempotency/idempotency"
@@ -18,16 +20,11 @@ func TestMain(m *testing.M) {
 }
 
 func TestConsumer(t *testing.T) {
-	broker := consumertest.NewRabbitMQ(t, func(ch *amqp.Channel) error {
-		_, err := ch.QueueDeclare("orders", true, false, false, false, nil)
-		return err
-	}, func(id string) amqp.Publishing {
+	broker := consumertest.NewRabbitMQ(t, func(id string) amqp.Publishing {
 		return amqp.Publishing{Headers: amqp.Table{"_watermill_message_uuid": id}}
 	})
-	consumertest.Run(t, consumertest.Program[*message.Message]{
-		Broker: broker,
-		Args:   []string{broker.URL},
-		Guard:  newGuard,
+	consumertest.RunOnRabbitMQ(t, broker, consumertest.Program[*message.Message]{
+		Guard: newGuard,
 		Consume: func(ctx context.Context, guard idempotency.Guard[*message.Message], handle consumertest.Handler) error {
 			return consume(ctx, broker.URL, guard, func(m *message.Message) ([]*message.Message, error) {
 				return nil, handle(m.Context(), string(m.Payload))
@@ -55,6 +52,49 @@ func TestConsumer(t *testing.T) {
 		stop()
 		consumertest.Eventually(t, "receipts", func() []string { return broker.Bodies(t, "receipts") }, "a", "b")
 	})
+
+	for name, spoil := range map[string]func(*testing.T){
+		"receipts are unroutable": func(t *testing.T) { broker.Delete(t, "receipts") },
+		"receipts are refused":    func(t *testing.T) { broker.Replace(t, "receipts", consumertest.Full) },
+		"the handler panics":      func(*testing.T) { panic("no card") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			broker.Reset(t)
+			broker.Replace(t, "orders", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 0})
+			broker.Publish(t, "a", "a")
+			runs, repaired := 0, make(chan struct{})
+			consumertest.Start(t, func(ctx context.Context) error {
+				return consume(ctx, broker.URL, newGuard(idempotency.NewInMemoryStore()), func(m *message.Message) ([]*message.Message, error) {
+					if runs++; runs == 1 {
+						spoil(t)
+					} else {
+						broker.Replace(t, "receipts", nil)
+						close(repaired)
+					}
+					return charge(m)
+				})
+			})
+			consumertest.Receive(t, repaired)
+			consumertest.Eventually(t, "receipts", func() []string { return broker.Bodies(t, "receipts") }, "a")
+		})
+	}
+}
+
+func TestHandlersOfOneMessageShareAStore(t *testing.T) {
+	pubSub := gochannel.NewGoChannel(gochannel.Config{BlockPublishUntilSubscriberAck: true}, nil)
+	router, err := message.NewRouter(message.RouterConfig{}, nil)
+	consumertest.Must(t, err)
+	router.AddMiddleware(once(newGuard(idempotency.NewInMemoryStore()), pubSub, "receipts"))
+	var runs atomic.Int64
+	for _, name := range []string{"billing", "email"} {
+		router.AddConsumerHandler(name, "orders", pubSub, func(*message.Message) error { runs.Add(1); return nil })
+	}
+	consumertest.Start(t, router.Run)
+	consumertest.Receive(t, router.Running())
+	consumertest.Must(t, pubSub.Publish("orders", message.NewMessage("1", nil), message.NewMessage("1", nil)))
+	if n := runs.Load(); n != 2 {
+		t.Errorf("%d runs, want one for each handler", n)
+	}
 }
 
 var errDown = errors.New("broker down")

@@ -12,42 +12,69 @@ import (
 type RabbitMQ struct {
 	URL string
 
-	ch      *amqp.Channel
-	declare func(*amqp.Channel) error
-	label   func(id string) amqp.Publishing
-	taken   map[string][]string
+	conn      *amqp.Connection
+	ch        *amqp.Channel
+	label     func(id string) amqp.Publishing
+	queueType string // of the queues that Reset makes
+	taken     map[string][]string
 }
 
-// NewRabbitMQ starts a broker. declare makes the program's queues, and label a
-// message with the id where the program looks for it.
-func NewRabbitMQ(t *testing.T, declare func(*amqp.Channel) error, label func(id string) amqp.Publishing) *RabbitMQ {
-	r := &RabbitMQ{URL: servers.For(t, servers.RabbitMQ).URL, declare: declare, label: label}
-	conn, err := amqp.Dial(r.URL)
+var queues = []string{"orders", "orders-parked", "receipts"}
+
+// NewRabbitMQ starts a broker, which takes seconds, so a package's tests share one.
+// label makes a message with the id where the program looks for it.
+func NewRabbitMQ(t *testing.T, label func(id string) amqp.Publishing) *RabbitMQ {
+	r := &RabbitMQ{URL: servers.For(t, servers.RabbitMQ).URL, label: label, queueType: "classic"}
+	var err error
+	r.conn, err = amqp.Dial(r.URL)
 	Must(t, err)
-	t.Cleanup(func() { conn.Close() })
-	r.ch, err = conn.Channel()
-	Must(t, err)
+	t.Cleanup(func() { r.conn.Close() })
 	return r
 }
 
 // Reset implements [Broker].
 func (r *RabbitMQ) Reset(t *testing.T) {
-	for _, queue := range []string{"orders", "orders-parked", "receipts"} {
-		_, err := r.ch.QueueDelete(queue, false, false, false)
-		Must(t, err)
+	// A channel remembers the type of a queue's name, and crashes if that changes.
+	ch, err := r.conn.Channel()
+	Must(t, err)
+	t.Cleanup(func() { ch.Close() })
+	Must(t, ch.Confirm(false))
+	r.ch = ch
+	for _, queue := range queues {
+		r.Replace(t, queue, amqp.Table{"x-queue-type": r.queueType})
 	}
-	Must(t, r.declare(r.ch))
 	r.taken = map[string][]string{}
 }
 
+// Delete removes a queue.
+func (r *RabbitMQ) Delete(t *testing.T, queue string) {
+	_, err := r.ch.QueueDelete(queue, false, false, false)
+	Must(t, err)
+}
+
+// Replace makes a queue afresh.
+func (r *RabbitMQ) Replace(t *testing.T, queue string, args amqp.Table) {
+	r.Delete(t, queue)
+	_, err := r.ch.QueueDeclare(queue, true, false, false, false, args)
+	Must(t, err)
+}
+
 // Publish implements [Broker].
-func (r *RabbitMQ) Publish(t *testing.T, id, body string) {
-	var m amqp.Publishing
+func (r *RabbitMQ) Publish(t *testing.T, id, body string) { r.send(t, "orders", r.order(id, body)) }
+
+func (r *RabbitMQ) order(id, body string) (m amqp.Publishing) {
 	if id != "" {
 		m = r.label(id)
 	}
 	m.Body = []byte(body)
-	Must(t, r.ch.PublishWithContext(t.Context(), "", "orders", false, false, m))
+	return m
+}
+
+func (r *RabbitMQ) send(t *testing.T, queue string, m amqp.Publishing) {
+	confirmation, err := r.ch.PublishWithDeferredConfirm("", queue, false, false, m)
+	if Must(t, err); !confirmation.Wait() {
+		t.Fatalf("%s refused a message", queue)
+	}
 }
 
 // Left implements [Broker].
