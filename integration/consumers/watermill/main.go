@@ -9,6 +9,7 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
 	"time"
 
@@ -94,6 +95,31 @@ func retry(next message.HandlerFunc) message.HandlerFunc {
 	}
 }
 
+// closeWhenIdle closes sub once ctx has ended and the running handler has finished. Left to
+// ctx alone, it would subscribe again at random, and spend deliveries each time.
+func closeWhenIdle(ctx context.Context, sub message.Subscriber) message.HandlerMiddleware {
+	var running sync.RWMutex
+	context.AfterFunc(ctx, func() {
+		running.Lock()
+		defer running.Unlock()
+		_ = sub.Close()
+	})
+	return func(next message.HandlerFunc) message.HandlerFunc {
+		return func(m *message.Message) ([]*message.Message, error) {
+			running.RLock()
+			defer running.RUnlock()
+			if err := ctx.Err(); err != nil {
+				return nil, err
+			}
+			produced, err := next(m)
+			if err == nil {
+				m.Ack() // the router's own would come after the close
+			}
+			return produced, err
+		}
+	}
+}
+
 func consume(ctx context.Context, url string, guard idempotency.Guard[*message.Message], handler message.HandlerFunc) error {
 	logger := watermill.NewSlogLogger(nil)
 	config := amqp.NewDurableQueueConfig(url)
@@ -124,6 +150,6 @@ func consume(ctx context.Context, url string, guard idempotency.Guard[*message.M
 	}
 	// The router gets no publisher: on a signal it would close it under a running handler.
 	router.AddHandler("billing", "orders", sub, "", nil, handler).
-		AddMiddleware(retry, park, middleware.Recoverer, once(guard, pub, "receipts"))
+		AddMiddleware(closeWhenIdle(ctx, sub), retry, park, middleware.Recoverer, once(guard, pub, "receipts"))
 	return router.Run(ctx)
 }

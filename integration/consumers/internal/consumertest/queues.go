@@ -53,6 +53,7 @@ type queueSuite[M any] struct {
 func (q queueSuite[M]) start(t *testing.T, failures int) (want func(...error), stop func()) {
 	results := make(chan error, 100)
 	guard := q.program.Guard(idempotency.NewInMemoryStore())
+	guard.MaxAttempts = 100
 	guard.Observe = func(_ context.Context, e idempotency.Event) { results <- e.Err }
 	stop = Start(t, func(ctx context.Context) error {
 		return q.program.Consume(ctx, guard, func(context.Context, string) error {
@@ -130,11 +131,11 @@ func (q queueSuite[M]) noQueues(t *testing.T) {
 
 // The queue has no dead-letter exchange, so it deletes what reaches its limit.
 func (q queueSuite[M]) deliveryLimit(t *testing.T) {
-	q.Replace(t, "orders", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 2})
+	q.Replace(t, "orders", amqp.Table{"x-queue-type": "quorum", "x-delivery-limit": 3})
 	q.Publish(t, "1", "a")
 	want, stop := q.start(t, 100)
-	want(errDeclined, errDeclined, errDeclined, errDeclined)
-	stop() // Watermill's subscriber can spend two deliveries on this
+	want(errDeclined, errDeclined, errDeclined, errDeclined, errDeclined)
+	stop()                  // Watermill's subscriber can spend two deliveries on this
 	want, _ = q.start(t, 0) // this delivery has x-delivery-count
 	want(nil)
 }
