@@ -55,7 +55,7 @@ func TestConsumer(t *testing.T) {
 
 	for name, spoil := range map[string]func(*testing.T){
 		"receipts are unroutable": func(t *testing.T) { broker.Delete(t, "receipts") },
-		"receipts are refused":    func(t *testing.T) { broker.Replace(t, "receipts", consumertest.Full) },
+		"receipts are refused":    func(t *testing.T) { broker.Replace(t, "receipts", consumertest.Holding(0)) },
 		"the handler panics":      func(*testing.T) { panic("no card") },
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -31,17 +31,23 @@ func RunOnRabbitMQ[M any](t *testing.T, r *RabbitMQ, p Program[M]) {
 	run(t, "no queues yet", q.noQueues)
 	run(t, "delivery limit", q.deliveryLimit)
 	run(t, "parking queue is deleted", func(t *testing.T) {
-		q.failedParking(t, func() { r.Delete(t, "orders-parked") })
+		q.failedParking(t, func() { r.Delete(t, "orders-parked") }, func() { r.Replace(t, "orders-parked", nil) })
 	})
 	run(t, "parking queue is full", func(t *testing.T) {
-		q.failedParking(t, func() { r.Replace(t, "orders-parked", Full) })
+		q.failedParking(t, func() {
+			r.Replace(t, "orders-parked", Holding(1))
+			r.send(t, "orders-parked", amqp.Publishing{})
+		}, func() {
+			_, _, err := r.ch.Get("orders-parked", true)
+			Must(t, err)
+		})
 	})
 	run(t, "auto-delete queue is refused", q.autoDelete)
 	run(t, "stream is not read", q.stream)
 }
 
-// Full is the arguments of a queue that refuses every message.
-var Full = amqp.Table{"x-max-length": 0, "x-overflow": "reject-publish"}
+// Holding returns the arguments of a queue that refuses more than n messages.
+func Holding(n int) amqp.Table { return amqp.Table{"x-max-length": n, "x-overflow": "reject-publish"} }
 
 type queueSuite[M any] struct {
 	*RabbitMQ
@@ -140,14 +146,14 @@ func (q queueSuite[M]) deliveryLimit(t *testing.T) {
 	want(nil)
 }
 
-func (q queueSuite[M]) failedParking(t *testing.T, spoil func()) {
+func (q queueSuite[M]) failedParking(t *testing.T, spoil, repair func()) {
 	want, _ := q.start(t, 0)
 	q.Publish(t, "1", "a")
 	want(nil)
 	spoil()
 	q.Publish(t, "1", "reused")
 	want(idempotency.ErrIDReused, idempotency.ErrIDReused)
-	q.Replace(t, "orders-parked", nil)
+	repair()
 	q.wantParked(t, "reused")
 }
 
