@@ -4,192 +4,353 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/bits"
 	"slices"
-	"sync"
+	"time"
 
-	"github.com/idempotency/idempotency/internal/handoff"
-	"github.com/idempotency/idempotency/internal/idtable"
+	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/keys"
+	"github.com/idempotency/idempotency/internal/ledger"
+	"github.com/idempotency/idempotency/internal/short"
 )
 
-// WrapBatch is [Guard.Wrap] for a handler of many messages at a time.
+// WrapBatch is [Guard.Wrap] for a handler of many messages at a time, in order.
 //
-// The handler gets the messages that are not duplicates, in order, in a slice
-// of its own. Like an [io.Writer], it returns how many leading ones it finished,
-// and an error if that is not all. The wrapped handler returns the position, in
-// the caller's slice, of the first message that is not finished: acknowledge
-// those before it. The error, [Permanent] or not, is about that message alone;
-// have the later ones redelivered. If the handler returns an error although it
-// finished every message, the position is the end of the slice.
+// The handler gets the messages that are not duplicates, in a slice of its own.
+// Like an [io.Writer], it returns how many leading ones it finished, and an error
+// if that is not all. An error with the whole length, as from a failed flush,
+// means that it finished none. Finished messages are recorded, so a handler that
+// rolls back a transaction of its own returns 0; sqlstore.WrapBatchTx does that
+// for you, and makes the writes exactly once.
+//
+// The wrapped handler returns the position, in the caller's slice, of the first
+// message that is not finished: acknowledge those before it. The error,
+// [Permanent] or not, is about that message alone; have the later ones redelivered.
 //
 // The handler may be called more than once for a batch, which is split at a
-// message that must wait for a running copy or go to a hook. Only the message
-// that failed is charged an attempt. After a panic or crash, the messages that
-// were in that call run one at a time, so that the culprit is found.
+// message that must wait for a running copy or go to a hook. After a panic, a
+// crash, or an error with nothing finished, the messages of that call run one at
+// a time, and none is given up until it has failed alone.
 func (g Guard[M]) WrapBatch(handler func(context.Context, []M) (int, error)) func(context.Context, []M) (int, error) {
-	w := g.wrapper(handler != nil)
-	w.handleBatch = handler
-	return w.deliverBatch
-}
-
-var deliveries = sync.Pool{New: func() any { return new([]delivery) }}
-
-// After a split, the store is asked about twice as many messages as were just
-// finished, and at least this many. Asking about all the rest each time would
-// make a batch with many splits quadratic.
-const minWindow = 32
-
-func (w *wrapper[M]) deliverBatch(ctx context.Context, ms []M) (pos int, err error) {
-	buf := deliveries.Get().(*[]delivery)
-	ds := slices.Grow(*buf, len(ms))[:len(ms)]
-	defer func() {
-		clear(ds)
-		*buf = ds[:0]
-		deliveries.Put(buf)
-	}()
-	if w.Observe != nil {
-		defer w.report(ctx, ds)
-	}
-	for i := range ms {
-		w.identify(&ms[i], &ds[i])
-	}
-	for window := len(ms); pos < len(ms) && err == nil; {
-		end := pos + min(window, len(ms)-pos)
-		var n int
-		n, err = w.deliverSome(ctx, ms[pos:end], ds[pos:end])
-		pos, window = pos+n, max(2*n, minWindow)
-		if err == nil && pos < len(ms) {
-			err = ctx.Err() // or the rest would be charged for a deadline that they never had
+	w := g.wrapper("WrapBatch", handler)
+	w.handle = func(ctx context.Context, d *delivery[M]) error {
+		n, err := handler(ctx, d.called())
+		switch all := len(d.call); {
+		case n < 0 || n > all:
+			return errors.Join(fmt.Errorf("idempotency: the batch handler claims to have finished %d of %d messages", n, all), err)
+		case n < all && err == nil:
+			err = errShortBatch
 		}
+		d.finished = n % len(d.call)
+		return err
 	}
-	return pos, err
-}
-
-// deliverSome runs the leading messages that need no decision of their own, and
-// hands the next one to deliver. It never waits while it holds a claim.
-func (w *wrapper[M]) deliverSome(ctx context.Context, ms []M, ds []delivery) (int, error) {
-	split, asked, storeErr := w.claimLeading(ctx, ds)
-	n, err := 0, error(nil)
-	for ; n < split && !ds[n].runs(); n++ {
-		ds[n].outcome = Skipped
-	}
-	if n < split {
-		var ran int
-		ran, err = w.run(ctx, ms[n:split], ds[n:split])
-		n += ran
-		if handoff.NotStarted(err) != nil {
-			split, storeErr, err = n, nil, nil
+	return func(ctx context.Context, values []M) (n int, err error) {
+		d := w.open(values)
+		defer d.close(ctx)
+		d.identify(w.Key)
+		if d.deliver(ctx); d.next < len(values) {
+			err = d.messages[d.next].result()
 		}
+		return d.next, err
 	}
-	if err == nil && n == split && n < len(ds) && (n == 0 || ctx.Err() == nil) {
-		if ds[n].state == running || ds[n].state == acquired {
-			ds[n].reset() // the answer is stale, or the claim was given back
-			storeErr = nil
-		}
-		if err = w.deliver(ctx, ms[n:n+1], ds[n:n+1], storeErr); err == nil {
-			n++
-		}
-	}
-	for i := n; i < asked && err == nil; i++ {
-		ds[i].reset()
-	}
-	return n, err
-}
-
-// claimLeading claims messages up to the first that needs a decision of its own,
-// at split, and holds no claim from there on. The store was asked about ds[:asked].
-func (w *wrapper[M]) claimLeading(ctx context.Context, ds []delivery) (split, asked int, err error) {
-	keep := 0 // stays 0 if a plain store panics
-	defer func() { w.abandon(ctx, ds[keep:asked]) }()
-	var held heldIDs
-	for ; split < len(ds); split++ {
-		d := &ds[split]
-		if split == asked {
-			asked += min(w.reach(), len(ds)-split)
-			err = w.claim(ctx, ds[split:asked])
-		}
-		if d.state == running && w.OnDuplicate == nil {
-			// A repeat within the batch is finished when its first copy is.
-			if first := held.find(ds[:split], d); first != nil && doneWith(first.fingerprint, d.fingerprint) == done {
-				d.state = done
-			}
-		}
-		ordinary := d.state == acquired && d.tally%attempt == 0 && !w.spent(d, 0) ||
-			d.state == done && w.OnDuplicate == nil ||
-			d.state == keyless && !w.RequireKey
-		if !ordinary {
-			break
-		}
-	}
-	if keep = split; split == 0 && ds[0].state == unknown {
-		keep = 1 // deliver asks again at once, and finds the claim if it was made
-	}
-	return split, asked, err
 }
 
 var errShortBatch = errors.New("idempotency: the batch handler stopped early without an error")
 
-// callBatch calls the handler with the count messages that are for it. It returns
-// the position of the first that is not finished, and whether that one failed.
-func (w *wrapper[M]) callBatch(ctx context.Context, ms []M, ds []delivery, count int) (pos int, blame bool, err error) {
-	own := make([]M, 0, count)
-	for i := range ds {
-		if ds[i].handled {
-			own = append(own, ms[i])
+// WrapEach is [Guard.Wrap] for a handler of many messages at a time, on a broker
+// that acknowledges them one by one.
+//
+// The handler gets the messages that are not duplicates, in a slice of its own. It
+// returns an error or nil for each, or a nil slice if all went well; any other
+// length fails them all. The wrapped handler returns a result for each of the
+// caller's messages. Copies within the batch share the first one's result.
+//
+// A message that fails or waits for a running copy holds up no other, so the
+// handler may be called more than once, and not in the batch's order.
+func (g Guard[M]) WrapEach(handler func(context.Context, []M) []error) func(context.Context, []M) []error {
+	w := g.wrapper("WrapEach", handler)
+	w.inOrder, w.handle = false, func(ctx context.Context, d *delivery[M]) error {
+		results := handler(ctx, d.called())
+		if results != nil && len(results) != len(d.call) {
+			return fmt.Errorf("idempotency: the handler returned %d results for %d messages", len(results), len(d.call))
 		}
+		d.results = results
+		return nil
 	}
-	n, err := w.handleBatch(ctx, own)
-	switch {
-	case n < 0 || n > count:
-		n, err = 0, errors.Join(fmt.Errorf("idempotency: the batch handler claims to have finished %d of %d messages", n, count), err)
-	case n == count:
-		return len(ds), false, err
-	case err == nil:
-		err = errShortBatch
-	default:
-		blame = true
-	}
-	for ; n > 0 || !ds[pos].handled; pos++ {
-		if ds[pos].handled {
-			n--
+	return func(ctx context.Context, values []M) []error {
+		d := w.open(values)
+		defer d.close(ctx)
+		d.identify(w.Key)
+		d.deliver(ctx)
+		results := make([]error, len(values))
+		for i := range results {
+			results[i] = d.messages[i].result()
 		}
+		return results
 	}
-	return pos, blame, err
 }
 
-// heldIDs finds a batch's own claims by id. It indexes them only when asked, and
-// is not a map because filling one would cost a third as much as the claims.
-type heldIDs struct {
-	slots   []int32 // 1 + a position in the batch; 0 if free
-	indexed int
+// A delivery is one call of a wrapped handler. A single message is a batch of one.
+type delivery[M any] struct {
+	*wrapper[M]
+	buffers[M]
+	ledger ledger.Ledger
+	values []M
+
+	next      int   // the messages before this one are finished
+	window    int   // how many are claimed or called together, so that a batch with many splits stays linear
+	failedEnd int   // the end of the last failed transaction, whose messages are being halved
+	round     int32 // a Busy answer from an earlier one is out of date
+
+	patience            backoff.Timer
+	outOfTime           bool
+	started, progressed bool // user code has run: in this delivery, in this round
+
+	// What the last call of the handler left, besides its error.
+	finished  int
+	results   []error
+	leaseLost bool
+
+	waited, inStore, inHandler time.Duration
 }
 
-// find looks for repeat's id in ds, which starts with the ds of the last call.
-func (h *heldIDs) find(ds []delivery, repeat *delivery) *delivery {
-	if 2*len(ds) >= len(h.slots) {
-		*h = heldIDs{slots: make([]int32, 1<<bits.Len(uint(min(64*len(ds), 2*cap(ds)))))}
+// buffers are kept from one delivery to the next.
+type buffers[M any] struct {
+	one           [1]M
+	messages      []message
+	call, entries []*ledger.Entry // for the handler, and for the ledger
+	copier        keys.Copier
+	invoke        func(context.Context) error // callHandler, bound once
+}
+
+type message struct {
+	ledger.Entry
+	err      error
+	outcome  Outcome
+	settled  bool
+	attempt  int32
+	round    int32 // of its State
+	original int32 // one more than the position of an earlier copy in the batch
+}
+
+func (m *message) settle(outcome Outcome, err error) {
+	m.settled, m.outcome, m.err = true, outcome, err
+}
+
+// over reports whether m holds a claim that it no longer needs.
+func (m *message) over() bool { return m.settled && m.State == ledger.Acquired }
+
+func (m *message) result() error {
+	if m.outcome == DeadLettered {
+		return nil
 	}
-	mask := uint64(len(h.slots) - 1)
-	home := func(d *delivery) uint64 {
-		k := idtable.Key{Hash: d.ticket.hash}
-		if k.Hash == 0 {
-			k.Set(d.id)
+	return m.err
+}
+
+const minWindow = 32
+
+func (w *wrapper[M]) open(values []M) *delivery[M] {
+	d, _ := w.spare.Get().(*delivery[M])
+	if d == nil {
+		d = &delivery[M]{wrapper: w}
+		d.invoke = d.callHandler
+	}
+	d.ledger, d.values, d.patience.Limit = w.newLedger(), values, w.Wait
+	return d
+}
+
+func (d *delivery[M]) identify(key func(M) string) {
+	d.window, d.messages = len(d.values), slices.Grow(d.messages, len(d.values))[:len(d.values)]
+	for i := range d.messages {
+		m := &d.messages[i]
+		m.Position, m.Alone, m.outcome, m.err = int32(i), len(d.values) == 1, Failed, errPanicked
+		if m.ID = d.copier.Copy(keys.IfSet(key(d.values[i]))); m.ID != "" && d.Fingerprint != nil {
+			m.Fingerprint = d.copier.Copy(short.Form(d.Fingerprint(d.values[i])))
 		}
-		return k.Hash >> 32 & mask
+		m.outcome, m.err = Deferred, nil
 	}
-	for ; h.indexed < len(ds); h.indexed++ {
-		if d := &ds[h.indexed]; d.state == acquired {
-			i := home(d)
-			for h.slots[i] != 0 {
-				i = (i + 1) & mask
+}
+
+// close is deferred, so that a panic too ends every claim and is reported.
+func (d *delivery[M]) close(ctx context.Context) {
+	d.release(ctx, d.messages, func(m *message) bool { return m.State == ledger.Acquired || m.State == ledger.Busy })
+	for i := range d.messages {
+		d.report(ctx, &d.messages[i])
+	}
+	clear(d.messages)
+	*d = delivery[M]{wrapper: d.wrapper, buffers: buffers[M]{messages: d.messages[:0], call: d.call, entries: d.entries, copier: d.copier, invoke: d.invoke}}
+	d.spare.Put(d)
+}
+
+// deliver decides the messages in rounds, until none has to wait.
+func (d *delivery[M]) deliver(ctx context.Context) {
+	for {
+		var waiting []*ledger.Entry
+		d.progressed = false
+		for i := d.next; i < len(d.messages); i++ {
+			m := &d.messages[i]
+			if d.decide(ctx, m); !m.settled {
+				waiting = append(waiting, &m.Entry)
 			}
-			h.slots[i] = int32(h.indexed + 1)
+			if d.inOrder && (!m.settled || m.result() != nil) {
+				break
+			} else if d.inOrder {
+				d.next, d.patience = i+1, backoff.Timer{Limit: d.Wait}
+			}
+		}
+		if waiting == nil {
+			return
+		} else if !d.progressed {
+			d.wait(ctx, waiting)
+		}
+		if !d.outOfTime {
+			d.round++
 		}
 	}
-	for i := home(repeat); h.slots[i] != 0; i = (i + 1) & mask {
-		if d := &ds[h.slots[i]-1]; d.id == repeat.id {
-			return d
+}
+
+// wait holds no claim while a copy runs, as that copy's batch may be waiting for one.
+func (d *delivery[M]) wait(ctx context.Context, waiting []*ledger.Entry) {
+	if head := waiting[0]; d.inOrder && head.Err == nil {
+		d.release(ctx, d.messages[d.next:], func(m *message) bool { return m.State == ledger.Acquired })
+		head.Alone, d.window = true, minWindow
+	}
+	d.timed(&d.waited, func() { d.outOfTime = !d.ledger.Wait(ctx, waiting, &d.patience) })
+}
+
+// span returns the messages that may be claimed or called with first.
+func (d *delivery[M]) span(first *message) []message {
+	rest := d.messages[first.Position:]
+	if first.Alone {
+		return rest[:1]
+	} else if failed := d.failedEnd - int(first.Position); failed > 0 {
+		return rest[:max(failed/2, 1)]
+	}
+	return rest[:min(len(rest), d.window)]
+}
+
+// claim asks the ledger about first, and about the messages that may go with it.
+func (d *delivery[M]) claim(ctx context.Context, first *message) {
+	span, asked := d.span(first), d.entries[:0]
+	for i := range span {
+		if m := &span[i]; !m.settled && (m == first || !m.Alone) && d.state(m) == ledger.Unknown {
+			if m.End, m.round = ledger.Uncounted, d.round; m.ID == "" {
+				m.State = ledger.Acquired
+			} else {
+				asked = append(asked, &m.Entry)
+			}
 		}
 	}
-	return nil
+	if d.entries = asked; len(asked) == 0 {
+		return
+	}
+	d.timed(d.storeTime(), func() { d.ledger.Acquire(ctx, asked, &d.patience) })
+	if first.Alone {
+		return
+	} else if asked[len(asked)-1].State == ledger.Unknown {
+		d.window = minWindow
+	}
+	linkCopies(span)
+	// A message is given up only after it has failed alone, and a crash counts in
+	// full only against one that was claimed alone.
+	d.release(ctx, span, func(m *message) bool {
+		apart := m.State == ledger.Acquired && m.History != 0 && !m.Alone &&
+			(m.History.Suspicions() > 0 || d.inOrder && d.spent(m, 1) && !d.spent(m, 0))
+		m.Alone = m.Alone || apart
+		return apart
+	})
+}
+
+// linkCopies finds the messages that are busy behind an earlier one of their own batch.
+func linkCopies(span []message) {
+	firsts := map[string]int32{}
+	for i := range span {
+		if m := &span[i]; m.State == ledger.Busy && m.Err == nil && m.ID != "" {
+			firsts[m.ID] = 0
+		}
+	}
+	for i := 0; i < len(span) && len(firsts) > 0; i++ {
+		m := &span[i]
+		if first, ok := firsts[m.ID]; ok && !m.settled && first == 0 {
+			firsts[m.ID] = m.Position + 1
+		} else if ok && !m.settled && m.State == ledger.Busy {
+			m.original = first
+		}
+	}
+}
+
+// gather sets the next call. It returns the messages from first to the end of that.
+func (d *delivery[M]) gather(first *message) []message {
+	span := d.span(first)
+	d.call = append(d.call[:0], &first.Entry)
+	for i := 1; i < len(span); i++ {
+		m := &span[i]
+		switch state := d.state(m); {
+		case m.settled:
+		case state == ledger.Acquired && !m.Alone && !d.spent(m, 0) && (m.ID != "" || !d.RequireKey):
+			d.call = append(d.call, &m.Entry)
+		case !d.inOrder:
+		case d.OnDuplicate != nil:
+			return span[:i]
+		case state == ledger.Done && d.consumer.MaySkip(m.ID) == nil:
+		case m.original > 0 && ledger.DoneWith(d.original(m).Fingerprint, m.Fingerprint) == ledger.Done && !d.original(m).settled:
+		default:
+			return span[:i]
+		}
+	}
+	return span
+}
+
+func (d *delivery[M]) called() []M {
+	values := make([]M, len(d.call))
+	for i, e := range d.call {
+		values[i] = d.values[e.Position]
+	}
+	return values
+}
+
+// judge settles the messages that a call's result speaks of, and puts back the others.
+func (d *delivery[M]) judge(ctx context.Context, err error) {
+	if err == nil {
+		d.finished, d.window = len(d.call), min(2*d.window, len(d.messages))
+	} else if d.inOrder {
+		d.window = max(2*d.finished, minWindow)
+	}
+	for i, e := range d.call[:d.finished] {
+		if d.results != nil {
+			d.end(ctx, e, d.results[i])
+		} else {
+			d.end(ctx, e, nil)
+		}
+	}
+	switch rest := d.call[d.finished:]; {
+	case err == nil:
+	case !d.inOrder && len(rest) > 1, errors.Is(err, ledger.ErrTxEnded):
+		for _, e := range rest {
+			if d.end(ctx, e, err); !d.inOrder {
+				e.End = ledger.Suspected
+			}
+		}
+	case len(d.call) == 1, d.finished > 0, !Permanent(err) && (d.leaseLost || endOf(ctx, err) == ledger.Uncounted):
+		d.end(ctx, rest[0], err)
+		d.putBack(rest[1:], ledger.Uncounted)
+
+	// From here on, any message of the call may be the cause.
+	case d.atomic && ctx.Err() == nil:
+		d.failedEnd = int(rest[len(rest)-1].Position) + 1
+		d.putBack(rest, ledger.Uncounted)
+	case d.atomic, Permanent(err), d.spent(&d.messages[rest[0].Position], 1):
+		d.putBack(rest, ledger.Suspected)
+	default:
+		d.end(ctx, rest[0], err)
+		d.putBack(rest[1:], ledger.Suspected)
+	}
+}
+
+// putBack leaves messages undecided, with the claims that they have.
+func (d *delivery[M]) putBack(entries []*ledger.Entry, end ledger.End) {
+	for _, e := range entries {
+		m := &d.messages[e.Position]
+		m.outcome, m.err, m.attempt, m.round = Deferred, nil, 0, d.round
+		m.End, m.Alone = end, m.Alone || end == ledger.Suspected
+	}
 }

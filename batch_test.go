@@ -81,7 +81,8 @@ func TestBatchPositions(t *testing.T) {
 		{"", "", 0, nil, 0, false, ""},
 		{"- a -", " a ", 3, nil, 3, false, "a"},
 		{"a b", "a b", 1, nil, 1, true, "a"},
-		{"a b", "a b", 2, errBoom, 2, true, "ab"},
+		{"a b", "a b", 2, errBoom, 0, true, ""},
+		{"dup a", "a", 1, errBoom, 1, true, ""},
 		{"a b", "a b", 7, nil, 0, true, ""},
 		{"a b", "a b", -1, errBoom, 0, true, ""},
 	} {
@@ -148,7 +149,7 @@ func TestBatchChargesOnlyTheFailure(t *testing.T) {
 		h := guard{Store: store, MaxAttempts: 2, DeadLetter: box.take, Observe: j.observe}.WrapBatch(got.handle)
 		wantBatch(t, h, "a bad b", 1, errBoom)
 		wantBatch(t, h, "bad b b", 3, nil)
-		wantEqual(t, "calls", got.String(), "a bad b | bad b | b")
+		wantEqual(t, "calls", got.String(), "a bad b | bad | b")
 		wantEqual(t, "events", j.String(), "a ran 1, bad failed 1, b deferred 0, bad dead_lettered 2, b ran 1, b skipped 0")
 	})
 }
@@ -259,13 +260,16 @@ func TestOverlappingBatches(t *testing.T) {
 func TestMissedDeadlineEndsTheBatch(t *testing.T) {
 	eachCountingStore(t, func(t *testing.T, store idempotency.Store) {
 		var box letterbox
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		n, err := guard{Store: store, MaxAttempts: 1, DeadLetter: box.take}.WrapBatch(func(ctx context.Context, ms []envelope) (int, error) {
+		h := guard{Store: store, MaxAttempts: 1, DeadLetter: box.take}.WrapBatch(func(ctx context.Context, ms []envelope) (int, error) {
 			return 0, untilCancelled(ctx, ms[0])
-		})(ctx, batch("slow b c"))
-		wantIs(t, err, context.DeadlineExceeded)
-		wantEqual(t, "finished", n, 1)
-		wantEqual(t, "dead letters", len(box.causes), 1)
+		})
+		for parked := range 2 { // the first time, it is not known which message is slow
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			n, err := h(ctx, batch("slow b c"))
+			cancel()
+			wantIs(t, err, context.DeadlineExceeded)
+			wantEqual(t, "finished", n, parked)
+			wantEqual(t, "dead letters", len(box.causes), parked)
+		}
 	})
 }

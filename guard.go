@@ -4,9 +4,16 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"math"
 	"reflect"
+	"sync"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/keys"
+	"github.com/idempotency/idempotency/internal/ledger"
+	"github.com/idempotency/idempotency/internal/remote"
+	"github.com/idempotency/idempotency/internal/wiring"
 )
 
 // A Guard holds the settings for wrapping a handler of messages of type M. Only
@@ -17,12 +24,12 @@ type Guard[M any] struct {
 	Store Store
 
 	// Key returns a message's identity, which must be the same in every copy.
-	// It is called once, before the handler. A message whose key is "" runs
-	// every time. Nil means the string field Meta.ID. See [Join], [Digest] and
-	// [MetaID].
+	// It is called once, before the handler. A message whose key is "" or the
+	// nil UUID has no key, and runs every time. Nil means [KeyOf] the field
+	// Meta.ID or Meta.Id. See also [Join], [Digest] and [MetaID].
 	Key func(M) string
 
-	// RequireKey refuses a message whose key is "" with [ErrNoKey].
+	// RequireKey refuses a message that has no key with [ErrNoKey].
 	RequireKey bool
 
 	// Fingerprint sums up a message's content. A message whose key is done with
@@ -38,15 +45,16 @@ type Guard[M any] struct {
 
 	// MaxAttempts is how many failed runs a message is allowed; 0 means no limit.
 	// After that it goes to DeadLetter, or without one gets [ErrExhausted].
-	// Errors, panics, missed deadlines and crashes count. Waiting, store outages
-	// and runs that the caller cancelled do not.
+	// Errors, panics, missed deadlines and crashes count. Waiting, store outages,
+	// [ErrTransient] and runs that the caller cancelled do not.
 	// It needs an [InMemoryStore] or a [Claimer].
 	MaxAttempts int
 
-	// DeadLetter takes a message on its last failed run, with the cause, even if
-	// that was a panic. If it returns nil, so does the delivery, and the count
-	// starts afresh so that a redrive runs. If it fails, later deliveries go
-	// straight to it, with [ErrExhausted] as the cause.
+	// DeadLetter takes a message on its last failed run, even if that was a
+	// panic, or at once after [ErrPoison]. If it returns nil, so does the
+	// delivery, and the count starts afresh so that a redrive runs. If it fails
+	// for a message that has no attempt left, later deliveries go straight to
+	// it, with [ErrExhausted] as the cause.
 	DeadLetter func(context.Context, M, error) error
 
 	// Lease is how long a claim on a [Claimer] outlives a crashed owner. It is
@@ -69,6 +77,11 @@ type Event struct {
 	Outcome Outcome
 	Attempt int   // which run this was, from 1; 0 if the handler did not get the message
 	Err     error // what went wrong, even if the delivery returned nil
+
+	// Where the delivery's time went. The messages of a batch share these.
+	Waited    time.Duration // for a running copy, or to try the store again
+	InStore   time.Duration // in the store's calls, begin and commit included; 0 in memory
+	InHandler time.Duration // 0 if the handler did not get the message
 }
 
 // An Outcome is what became of a message.
@@ -76,13 +89,13 @@ type Outcome uint8
 
 // A delivery returns nil for Ran, Skipped, Unrecorded and DeadLettered.
 const (
-	Deferred     Outcome = iota // its batch stopped at an earlier message
+	Deferred     Outcome = iota // its batch stopped before it
 	Ran                         // the handler succeeded
 	Skipped                     // it was a duplicate
 	Unrecorded                  // the handler succeeded but the store failed: a copy may run again
 	DeadLettered                // DeadLetter accepted it
-	Failed                      // the handler or DeadLetter failed
-	Refused                     // ErrNoKey, ErrIDReused, ErrExhausted, or OnDuplicate failed
+	Failed                      // the handler, Key, Fingerprint or DeadLetter failed
+	Refused                     // ErrNoKey, ErrIDReused, ErrExhausted; a duplicate that was not acknowledged
 	InFlight                    // ErrInFlight
 	Unavailable                 // ErrUnavailable
 )
@@ -105,34 +118,98 @@ func (o Outcome) MarshalText() ([]byte, error) { return []byte(o.String()), nil 
 // A wrapper is a checked Guard with its defaults filled in, around one handler.
 type wrapper[M any] struct {
 	Guard[M]
-	backend
-	metaID field // used if Key is nil
-
-	// One of these is set.
-	handle      func(context.Context, M) error
-	handleBatch func(context.Context, []M) (int, error)
+	handle    func(context.Context, *delivery[M]) error // gives the handler d.call
+	inOrder   bool                                      // a message that is not finished holds up the later ones
+	atomic    bool                                      // a call is a transaction
+	memory    *InMemoryStore                            // the store, if it is one
+	newLedger func() ledger.Ledger
+	consumer  *wiring.Consumer
+	spare     *sync.Pool // of deliveries
 }
 
-func (g Guard[M]) wrapper(hasHandler bool) *wrapper[M] {
+// wrapper checks the settings of the method that has the given name.
+func (g Guard[M]) wrapper(method string, handler any) *wrapper[M] {
 	switch store := reflect.ValueOf(g.Store); {
 	case !store.IsValid() || store.Kind() == reflect.Pointer && store.IsNil():
 		panic("idempotency: the store is nil; pass one, such as NewInMemoryStore()")
-	case !hasHandler:
+	case reflect.ValueOf(handler).IsNil():
 		panic("idempotency: the handler is nil; pass the function that handles a message")
 	case g.MaxAttempts < 0:
 		panic("idempotency: MaxAttempts is negative; use 0 for no limit")
 	case g.Lease < 0:
 		panic("idempotency: Lease is negative; use 0 for the default")
 	}
+	if g.Key == nil {
+		var err error
+		if g.Key, err = keys.MetaID[M](); err != nil {
+			panic(fmt.Sprintf("idempotency: %v; set Guard.Key to say what identifies a message", err))
+		}
+	}
 	g.Lease = min(cmp.Or(g.Lease, 15*time.Second), math.MaxInt64/4) // leaves room for sums
 	g.Wait = cmp.Or(g.Wait, g.Lease+g.Lease/2)
 
-	w := &wrapper[M]{Guard: g, backend: newBackend(g.Store, g.Lease, g.Wait)}
-	if w.plain != nil && (g.Fingerprint != nil || g.MaxAttempts > 0) {
-		panic(fmt.Sprintf("idempotency: a %T cannot keep what Fingerprint and MaxAttempts need; use an *InMemoryStore or a Claimer", g.Store))
+	w := &wrapper[M]{Guard: g, inOrder: true, spare: new(sync.Pool)}
+	var store any = g.Store
+	tx, _ := store.(remote.Transactor)
+	if w.atomic = tx != nil; w.atomic {
+		store, handler = tx.Wrapped()
+		method += " in a transaction"
 	}
-	if g.Key == nil {
-		w.metaID = metaIDField(reflect.TypeFor[M]())
+	w.consumer = wiring.Register(store, method, handler)
+	switch s := g.Store.(type) {
+	case *InMemoryStore: // and not a type that embeds one, whose methods must be called
+		s.limits()
+		w.memory, w.newLedger = s, func() ledger.Ledger { return memoryLedger{s} }
+	case Claimer:
+		finish := func(ctx context.Context, claims []Claim, _ time.Duration) error { return s.Finish(ctx, claims) }
+		w.newLedger = remote.New(remote.Config{
+			Claim: remoteCall(s.Claim, g.Lease), Renew: remoteCall(s.Renew, g.Lease), Finish: remoteCall(finish, 0),
+			Room: remote.RoomOf(store), Transactor: tx, Lease: g.Lease, Wait: g.Wait, Limited: g.MaxAttempts > 0, ErrLeaseLost: ErrLeaseLost,
+		}).Ledger
+	default:
+		if err := wiring.CheckDecorator[Store, Claimer](s); err != nil {
+			panic("idempotency: " + err.Error())
+		}
+		if g.Fingerprint != nil || g.MaxAttempts > 0 {
+			panic(fmt.Sprintf("idempotency: a %T cannot keep what Fingerprint and MaxAttempts need; use an *InMemoryStore or a Claimer", s))
+		}
+		plain := &ledger.Plain{Ledger: memoryLedger{&InMemoryStore{MaxIDs: 100_000}}, Store: s, Timeout: g.Lease}
+		w.newLedger = func() ledger.Ledger { return plain }
 	}
 	return w
+}
+
+// report tells Observe of a message. Without one, it logs what must not go unseen.
+func (d *delivery[M]) report(ctx context.Context, m *message) {
+	e := Event{Key: m.ID, Outcome: m.outcome, Err: m.err, Waited: d.waited, InStore: max(d.inStore-d.inHandler, 0)}
+	if m.attempt > 0 {
+		e.Attempt, e.InHandler = int(m.attempt), d.inHandler
+	}
+	if m.outcome == Ran && m.State == ledger.Done && m.Err != nil {
+		e.Outcome, e.Err = Unrecorded, fmt.Errorf("%w: recording a success: %w", ErrUnavailable, m.Err)
+	}
+	if d.Observe != nil {
+		d.Observe(ctx, e)
+	} else if e.Outcome == Unrecorded {
+		slog.ErrorContext(ctx, "idempotency: a handled message was not recorded, so a copy may run again", "key", e.Key, "error", e.Err)
+	}
+}
+
+// storeTime counts the handler too, as the ledger calls it.
+func (d *delivery[M]) storeTime() *time.Duration {
+	if d.memory != nil {
+		return nil
+	}
+	return &d.inStore
+}
+
+var epoch = time.Now()
+
+// timed adds the time that step takes to total, if anybody is observing.
+func (w *wrapper[M]) timed(total *time.Duration, step func()) {
+	if w.Observe != nil && total != nil {
+		start := time.Since(epoch)
+		defer func() { *total += time.Since(epoch) - start }()
+	}
+	step()
 }

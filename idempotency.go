@@ -14,30 +14,77 @@
 // [Wrap] is all that most consumers need. [Guard] adds other keys, hooks, a
 // limit on attempts, and batches. [InMemoryStore] serves one process; packages
 // redisstore and sqlstore serve many. A process that dies between the handler's
-// effect and its record leaves the message to run again; sqlstore.WrapTx closes
-// that gap for writes to a SQL database.
+// effect and its record leaves the message to run again; sqlstore.WrapTx and
+// WrapIn close that gap for writes to a SQL database.
 package idempotency
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"runtime/debug"
-	"unsafe"
 
-	"github.com/idempotency/idempotency/internal/backoff"
-	"github.com/idempotency/idempotency/internal/handoff"
+	"github.com/idempotency/idempotency/internal/keys"
+	"github.com/idempotency/idempotency/internal/ledger"
 	"github.com/idempotency/idempotency/internal/short"
 )
 
+// Redelivering the message later cures these errors. Test with [errors.Is].
+var (
+	// ErrInFlight means that a copy was still running when the wait ended.
+	ErrInFlight = errors.New("idempotency: another copy of the message is running, or the handler is wrapped twice on one store")
+
+	// ErrUnavailable means that the store could not answer, so the handler did
+	// not run or its transaction is not known to have committed. The error also
+	// wraps the cause.
+	ErrUnavailable = errors.New("idempotency: the store is unavailable")
+
+	// ErrLeaseLost is the [context.Cause] of a handler's context when its claim
+	// may have lapsed. If the handler then fails, the error wraps this too.
+	ErrLeaseLost = errors.New("idempotency: the claim's lease was lost")
+
+	// ErrTransient is for a handler to wrap when the failure is not the message's
+	// fault, as in an outage downstream. The run does not count as an attempt.
+	ErrTransient = errors.New("idempotency: a transient failure")
+)
+
+// Redelivering does not cure these errors; see [Permanent].
+var (
+	// ErrNoKey means that [Guard.RequireKey] is set and the message has no key.
+	ErrNoKey = errors.New("idempotency: the message has no key")
+
+	// ErrIDReused means that the key is done with another [Guard.Fingerprint].
+	ErrIDReused = errors.New("idempotency: the message's id was used before for other content")
+
+	// ErrExhausted means that the message has failed [Guard.MaxAttempts] times.
+	ErrExhausted = errors.New("idempotency: the message has used up its attempts")
+
+	// ErrPoison is for a handler to wrap when the message can never succeed. It
+	// goes to [Guard.DeadLetter] at once, if there is one.
+	ErrPoison = errors.New("idempotency: the message cannot be handled")
+)
+
+var errPanicked = errors.New("idempotency: the handler or a hook panicked or ended its goroutine")
+
+// Permanent reports whether err is [ErrNoKey], [ErrIDReused], [ErrExhausted] or
+// [ErrPoison]. Such a message has not been handled and redelivery will not help:
+// move it to a dead-letter queue. After any other error, have it redelivered.
+func Permanent(err error) bool { return isAny(err, ErrNoKey, ErrIDReused, ErrExhausted, ErrPoison) }
+
+func isAny(err error, targets ...error) bool {
+	return len(targets) > 0 && (errors.Is(err, targets[0]) || isAny(err, targets[1:]...))
+}
+
 // Wrap returns a handler that runs handler once for each value of the message's
-// string field Meta.ID. M is a struct or a pointer to one; for other messages,
-// set [Guard.Key].
+// field Meta.ID or Meta.Id, which is anything that [KeyOf] takes. M is a struct
+// or a pointer to one; for other messages, set [Guard.Key].
 //
 // A message is remembered when handler returns nil, and its later copies are
 // skipped. An error or panic is passed on, and the next copy runs. A copy that
 // arrives during a run waits for its result. A message with no id always runs.
+//
+// Two handlers that both need the same message need a store each. If two named
+// functions are seen to share one, their duplicates get an error that says so.
 //
 // Wrap panics if store or handler is nil, or M has no such field.
 func Wrap[M any, H ~func(context.Context, M) error](store Store, handler H) H {
@@ -46,91 +93,108 @@ func Wrap[M any, H ~func(context.Context, M) error](store Store, handler H) H {
 
 // Wrap is the function [Wrap] with g's settings.
 func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Context, M) error {
-	w := g.wrapper(handler != nil)
-	w.handle = handler
-	usual := w.local && w.Key == nil && w.Fingerprint == nil
+	w := g.wrapper("Wrap", handler)
+	w.handle = func(ctx context.Context, d *delivery[M]) error { return handler(ctx, d.values[0]) }
+	if w.memory == nil || g.Fingerprint != nil || g.OnDuplicate != nil || g.MaxAttempts > 0 || g.DeadLetter != nil || g.Observe != nil {
+		return func(ctx context.Context, m M) error { return w.deliverOne(ctx, m, w.Key) }
+	}
+	// In memory and with no hooks, the two usual cases take their steps directly.
 	return func(ctx context.Context, m M) error {
-		var ds [1]delivery
-		ms, d := unsafe.Slice(&m, 1), &ds[0]
-		if w.Observe != nil {
-			defer w.report(ctx, ds[:])
+		key := keys.IfSet(w.Key(m))
+		e := ledger.Entry{ID: key}
+		if key != "" && len(key) <= short.Verbatim && w.consumer.Alone() {
+			w.memory.claim(&e)
 		}
-		if usual {
-			d.id = w.metaID.in(unsafe.Pointer(&m)) // identify, without the call
+		if e.State == ledger.Done {
+			return nil
+		} else if e.State != ledger.Acquired {
+			return w.deliverOne(ctx, m, func(M) string { return key })
 		}
-		if d.id == "" {
-			if w.identify(&m, d); !w.local || d.state == keyless {
-				return w.deliver(ctx, ms, ds[:], nil)
-			}
-		}
-		// In memory, the two usual cases take these steps directly: the calls
-		// between them would cost a quarter of the delivery.
-		w.memory.use(&w.memory.ids).claim(d, nil)
-		if d.state == done && w.OnDuplicate == nil {
-			return d.end(Skipped, nil)
-		}
-		if w.memory.loadTally(d); d.state != acquired || w.spent(d, 1) {
-			return w.deliver(ctx, ms, ds[:], nil)
-		}
-		defer w.memory.finish(d)
-		d.begin(attempt)
-		if err := handler(ctx, m); err != nil {
-			_, err = w.fail(ctx, ms, ds[:], 0, err)
-			return err
-		}
-		d.succeed()
-		return nil
+		var buf [short.Verbatim]byte
+		e.ID, e.End = keys.CopyTo(buf[:], key), ledger.Failed // if it panics
+		defer w.memory.release(&e)
+		err := handler(ctx, m)
+		e.End = endOf(ctx, err)
+		return err
 	}
 }
 
-func (w *wrapper[M]) identify(m *M, d *delivery) {
-	if w.Key != nil {
-		d.id = w.Key(*m)
-	} else {
-		d.id = w.metaID.in(unsafe.Pointer(m))
+func (w *wrapper[M]) deliverOne(ctx context.Context, value M, key func(M) string) error {
+	d := w.open(nil)
+	defer d.close(ctx)
+	d.one[0], d.values = value, d.one[:]
+	d.identify(key)
+	d.deliver(ctx)
+	return d.messages[0].result()
+}
+
+// endOf says whether a handler's result counts against the message.
+func endOf(ctx context.Context, err error) ledger.End {
+	switch {
+	case err == nil:
+		return ledger.Succeeded
+	case errors.Is(err, ErrPoison):
+	case errors.Is(ctx.Err(), context.Canceled), isAny(err, ErrTransient, ErrInFlight, ErrUnavailable, ErrLeaseLost, errShortBatch):
+		return ledger.Uncounted
 	}
-	if d.id == "" {
-		d.state = keyless
-	} else if w.Fingerprint != nil {
-		d.fingerprint = short.Form(w.Fingerprint(*m))
+	return ledger.Failed
+}
+
+// decide is the decision for every message of every wrapper: skip, run or wait. It
+// returns when m is settled, or has to wait.
+func (d *delivery[M]) decide(ctx context.Context, m *message) {
+	for !m.settled {
+		switch state := d.state(m); {
+		case m.ID == "" && d.RequireKey:
+			m.settle(Refused, ErrNoKey)
+		case state == ledger.Unknown:
+			d.claim(ctx, m)
+		case state == ledger.Done:
+			d.skip(ctx, m)
+		case state == ledger.Reused:
+			m.settle(Refused, ErrIDReused)
+		case state == sameAsOriginal:
+			m.settle(d.original(m).outcome, d.original(m).err)
+		case state == ledger.Acquired && d.spent(m, 0):
+			m.settle(Refused, ErrExhausted)
+			d.deadLetter(ctx, m)
+			d.release(ctx, d.messages[m.Position:][:1], (*message).over)
+		case state == ledger.Acquired && d.started && ctx.Err() != nil:
+			m.settle(Deferred, ctx.Err()) // or it would be charged for a deadline that it never had
+		case state == ledger.Acquired:
+			d.run(ctx, m)
+		case state == ledger.Busy && !d.outOfTime:
+			return
+		case m.Err != nil:
+			m.settle(Unavailable, withContext(ctx, fmt.Errorf("%w: %w", ErrUnavailable, m.Err)))
+		default:
+			m.settle(InFlight, withContext(ctx, ErrInFlight))
+		}
 	}
 }
 
-// deliver decides for one message, the only one in ms and ds: skip, run or wait.
-// If the store has been asked already, d.state or storeErr is its answer.
-func (w *wrapper[M]) deliver(ctx context.Context, ms []M, ds []delivery, storeErr error) error {
-	d := &ds[0]
-	var timer backoff.Timer
-	for wasRunning := false; ; {
-		if d.state == unknown && storeErr == nil {
-			storeErr = w.claim(ctx, ds)
+// sameAsOriginal is the state of a copy whose original, in the same batch, has not succeeded.
+const sameAsOriginal = ledger.Reused + 1
+
+// state returns the ledger's answer about m, if that still holds.
+func (d *delivery[M]) state(m *message) ledger.State {
+	if m.original > 0 {
+		switch o := d.original(m); {
+		case !o.settled:
+			return ledger.Busy
+		case o.outcome == Ran, o.outcome == DeadLettered && ledger.DoneWith(o.Fingerprint, m.Fingerprint) == ledger.Reused:
+			return ledger.DoneWith(o.Fingerprint, m.Fingerprint)
+		case o.State != ledger.Done && o.State != ledger.Reused:
+			return sameAsOriginal
 		}
-		switch {
-		case d.state == done && w.OnDuplicate == nil:
-			return d.end(Skipped, nil)
-		case d.state == done:
-			return w.duplicate(ctx, &ms[0], d)
-		case d.state == reused:
-			return d.end(Refused, ErrIDReused)
-		case d.state == keyless && w.RequireKey:
-			return d.end(Refused, ErrNoKey)
-		case d.state == keyless || d.state == acquired:
-			_, err := w.run(ctx, ms, ds)
-			if storeErr = handoff.NotStarted(err); storeErr == nil {
-				return err
-			}
-		}
-		if !w.wait(ctx, ds, &timer, w.Wait) {
-			// A question cut short by the caller says nothing about the store.
-			if storeErr != nil && (!wasRunning || ctx.Err() == nil) {
-				return d.end(Unavailable, withContext(ctx, fmt.Errorf("%w: %w", ErrUnavailable, storeErr)))
-			}
-			return d.end(InFlight, withContext(ctx, ErrInFlight))
-		}
-		wasRunning, storeErr = d.state == running, nil
-		d.reset()
 	}
+	if m.State == ledger.Busy && m.round != d.round {
+		return ledger.Unknown
+	}
+	return m.State
 }
+
+func (d *delivery[M]) original(m *message) *message { return &d.messages[m.original-1] }
 
 // withContext adds the end of ctx to the reasons for giving up.
 func withContext(ctx context.Context, err error) error {
@@ -140,133 +204,121 @@ func withContext(ctx context.Context, err error) error {
 	return err
 }
 
-func (w *wrapper[M]) duplicate(ctx context.Context, m *M, d *delivery) error {
-	d.outcome, d.err = Refused, errPanicked
-	if err := w.OnDuplicate(ctx, *m); err != nil {
-		return d.end(Refused, err)
-	}
-	return d.end(Skipped, nil)
+// spent reports whether m has no attempt left after that many more failures.
+func (w *wrapper[M]) spent(m *message, more int) bool {
+	return w.MaxAttempts > 0 && m.ID != "" && m.History.Failures()+more >= w.MaxAttempts
 }
 
-// spent reports whether d has no attempt left after that many more failures.
-func (w *wrapper[M]) spent(d *delivery, more int64) bool {
-	return w.MaxAttempts > 0 && d.state == acquired && d.tally/attempt+more >= int64(w.MaxAttempts)
+func (d *delivery[M]) skip(ctx context.Context, m *message) {
+	var err error
+	if d.OnDuplicate == nil {
+		err = d.consumer.MaySkip(m.ID)
+	} else {
+		m.outcome, m.err, d.started = Refused, errPanicked, true
+		err = d.OnDuplicate(ctx, d.values[m.Position])
+	}
+	if m.settle(Skipped, nil); err != nil {
+		m.settle(Refused, err)
+	}
 }
 
-// run gives the handler the messages that are for it, which include the first,
-// and ends their claims whatever happens. It returns how many of ms are finished.
-func (w *wrapper[M]) run(ctx context.Context, ms []M, ds []delivery) (n int, err error) {
-	runCtx, lease := w.hold(ctx, ds)
-	defer w.settle(ctx, ds, lease)
-	if lease.lost() {
-		return 0, handoff.StoreError{Err: errLate}
-	}
-	if w.spent(&ds[0], 0) {
-		return w.giveUp(runCtx, ms, ds, 0, ErrExhausted)
-	}
-
-	count, returned := 0, false
-	for i := range ds {
-		if ds[i].runs() {
-			ds[i].begin(suspicion)
-			count++
+// run gives the handler first and the messages that can go with it, and ends the
+// claims of those that it settles.
+func (d *delivery[M]) run(ctx context.Context, first *message) {
+	span := d.gather(first)
+	for _, e := range d.call { // as it will stand if the handler panics
+		m := &d.messages[e.Position]
+		m.outcome, m.err, m.attempt, m.End = Failed, errPanicked, int32(m.History.Failures()+1), ledger.Failed
+		if len(d.call) > 1 {
+			m.End = ledger.Suspected
 		}
+		d.consumer.Running(m.ID)
 	}
-	if count == 1 {
-		ds[0].begin(attempt)
-		if w.DeadLetter != nil && w.spent(&ds[0], 1) { // there may be no later delivery to do it
-			defer func() {
-				if returned {
-					return
-				}
-				if p := recover(); p != nil {
-					cause := fmt.Errorf("idempotency: the handler panicked: %v\n%s", p, debug.Stack())
-					if n, err = w.giveUp(runCtx, ms, ds, 0, cause); err != nil {
-						panic(p)
-					}
-				}
-			}()
-		}
-	}
-	blame := true
-	if w.handle == nil {
-		n, blame, err = w.callBatch(runCtx, ms, ds, count)
-	} else if err = w.handle(runCtx, ms[0]); err == nil {
-		n = 1
-	}
-	returned = true
-	for i := range ds {
-		switch d := &ds[i]; {
-		case i >= n:
-			d.outcome, d.err, d.charge, d.handled = Deferred, nil, 0, false
-		case d.handled:
-			d.succeed()
-		default:
-			d.outcome = Skipped
-		}
-	}
+	err := d.runOrPark(ctx, first)
 	switch {
-	case n == len(ds) || handoff.NotStarted(err) != nil:
-		return n, err
-	case !blame:
-		return n, ds[n].end(Failed, err)
+	case first.settled:
+	case err == ledger.ErrAgain: //nolint:errorlint // a wrapped one is not this ledger's own
+		d.putBack(d.call, ledger.Uncounted)
+		return
+	default:
+		d.judge(ctx, err)
 	}
-	return w.fail(runCtx, ms, ds, n, err)
+	d.progressed = true
+	for _, e := range d.call {
+		if m := &d.messages[e.Position]; m.settled && m.End == ledger.Failed && (d.spent(m, 1) || errors.Is(m.err, ErrPoison)) {
+			d.deadLetter(ctx, m)
+		}
+	}
+	d.release(ctx, span, (*message).over)
 }
 
-// fail deals with the handler's error for message n, and returns as run does.
-func (w *wrapper[M]) fail(ctx context.Context, ms []M, ds []delivery, n int, err error) (int, error) {
-	d := &ds[n]
-	d.begin(attempt)
-	switch {
-	case errors.Is(ctx.Err(), context.Canceled): // not the message's fault
-		d.charge = 0
-		if errors.Is(context.Cause(ctx), ErrLeaseLost) && !errors.Is(err, ErrLeaseLost) {
+// callHandler is called by the ledger, with the context that goes with the claims.
+func (d *delivery[M]) callHandler(ctx context.Context) (err error) {
+	d.timed(&d.inHandler, func() { err = d.handle(ctx, d) })
+	d.leaseLost = (err != nil || d.results != nil) && errors.Is(context.Cause(ctx), ErrLeaseLost)
+	return err
+}
+
+// end settles a message with its handler's result.
+func (d *delivery[M]) end(ctx context.Context, e *ledger.Entry, err error) {
+	outcome := Ran
+	if err != nil {
+		if outcome = Failed; d.leaseLost && !errors.Is(err, ErrLeaseLost) {
 			err = fmt.Errorf("%w: %w", ErrLeaseLost, err)
 		}
-	case w.DeadLetter != nil && w.spent(d, 1):
-		return w.giveUp(ctx, ms, ds, n, err)
 	}
-	return n, d.end(Failed, err)
+	d.messages[e.Position].settle(outcome, err)
+	e.End = endOf(ctx, err)
 }
 
-// giveUp disposes of message n, which has no attempt left, and returns as run does.
-func (w *wrapper[M]) giveUp(ctx context.Context, ms []M, ds []delivery, n int, cause error) (int, error) {
-	d := &ds[n]
-	if w.DeadLetter == nil {
-		return n, d.end(Refused, ErrExhausted)
+// release ends the claims of the chosen messages in span.
+func (d *delivery[M]) release(ctx context.Context, span []message, chosen func(*message) bool) {
+	d.entries = d.entries[:0]
+	for i := range span {
+		if m := &span[i]; m.ID != "" && chosen(m) {
+			if d.entries = append(d.entries, &m.Entry); m.End != ledger.Succeeded && m.State == ledger.Acquired {
+				d.consumer.Failed(m.ID)
+			}
+		}
 	}
-	d.outcome, d.err = Failed, cause
-	if ctx.Err() != nil { // the hook should not inherit the deadline that the handler missed
-		ctx = w.grace.Detach(ctx)
+	if len(d.entries) > 0 {
+		d.timed(d.storeTime(), func() { d.ledger.Release(ctx, d.entries) })
 	}
-	if err := w.DeadLetter(ctx, ms[n], cause); err != nil {
-		// The cause is only quoted: a consumer that saw ErrExhausted would stop redelivering.
-		return n, d.end(Failed, fmt.Errorf("idempotency: DeadLetter failed: %w (after: %s)", err, cause.Error()))
-	}
-	d.outcome, d.charge = DeadLettered, -d.tally
-	return n + 1, nil
 }
 
-// settle records the messages that ran and releases the other claims.
-func (w *wrapper[M]) settle(ctx context.Context, ds []delivery, l *lease) {
-	if w.finish(ctx, ds, l) || w.Observe != nil {
+// runOrPark sends a panic on a last attempt to DeadLetter, as there may be no later
+// delivery to do it.
+func (d *delivery[M]) runOrPark(ctx context.Context, first *message) (err error) {
+	if d.DeadLetter != nil && len(d.call) == 1 && d.spent(first, 1) {
+		defer func() {
+			if p := recover(); p != nil {
+				first.settle(Failed, fmt.Errorf("idempotency: the handler panicked: %v\n%s", p, debug.Stack()))
+				if d.deadLetter(ctx, first); first.err != nil && first.outcome != DeadLettered {
+					panic(p)
+				}
+			}
+		}()
+	}
+	d.started, d.finished, d.results, d.leaseLost = true, 0, nil, false
+	d.timed(d.storeTime(), func() { err = d.ledger.Run(ctx, d.call, d.invoke) })
+	return err
+}
+
+// deadLetter offers m, which is settled with an error, to the hook.
+func (d *delivery[M]) deadLetter(ctx context.Context, m *message) {
+	if d.DeadLetter == nil {
 		return
 	}
-	for i := range ds {
-		if d := &ds[i]; d.outcome == Unrecorded {
-			slog.ErrorContext(ctx, "idempotency: a handled message was not recorded, so a copy may run again", "key", d.id, "error", d.err)
-		}
+	if ctx.Err() != nil { // the hook should not inherit the deadline that the handler missed
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), d.Lease)
+		defer cancel()
 	}
-}
-
-func (w *wrapper[M]) report(ctx context.Context, ds []delivery) {
-	for i := range ds {
-		d := &ds[i]
-		e := Event{Key: d.id, Outcome: d.outcome, Err: d.err}
-		if d.handled {
-			e.Attempt = int(d.tally/attempt) + 1
-		}
-		w.Observe(ctx, e)
+	m.outcome, d.started = Failed, true
+	if err := d.DeadLetter(ctx, d.values[m.Position], m.err); err != nil {
+		// The cause is only quoted: a consumer that saw ErrExhausted would stop redelivering.
+		m.err = fmt.Errorf("idempotency: DeadLetter failed: %w (after: %s)", err, m.err.Error())
+		return
 	}
+	m.outcome, m.End = DeadLettered, ledger.Parked
 }

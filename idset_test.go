@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/idempotency/idempotency/internal/idtable"
+	"github.com/idempotency/idempotency/internal/ledger"
 )
 
 func newSet() *idSet {
@@ -18,7 +19,7 @@ func newSet() *idSet {
 }
 
 func TestShardsFillWholeCacheLines(t *testing.T) {
-	size := unsafe.Sizeof(paddedShard{})
+	size := unsafe.Sizeof(shard{})
 	if size%cacheLine != 0 || size > 3*cacheLine {
 		t.Errorf("a shard takes %d bytes", size)
 	}
@@ -33,9 +34,10 @@ func TestIDsSpreadOverShards(t *testing.T) {
 		for i := range 64_000 {
 			s.put(fmt.Sprintf(form, i), "")
 		}
-		s.each(func(sh *shard) {
-			if sh.open < 400 || sh.open > 1600 {
-				t.Errorf("a shard has %d ids like %s, want about 1000", sh.open, form)
+		s.each(func(ids *idtable.Generations) {
+			var c idtable.Census
+			if ids.Count(&c); c.All < 400 || c.All > 1600 {
+				t.Errorf("a shard has %d ids like %s, want about 1000", c.All, form)
 			}
 		})
 	}
@@ -62,14 +64,15 @@ func checkOperations(t *testing.T, ops []byte) {
 		value string
 	}
 	s, ids := newSet(), colliding()
-	done, claims := map[string]entry{}, map[string]*delivery{}
+	done, claims := map[string]entry{}, map[string]*ledger.Entry{}
 	open := 0 // the number of closed generations
 	check := func(id string) {
-		value, ok := s.get(id, nil)
-		if want, wantOK := done[id]; ok != wantOK || string(value) != want.value {
-			t.Fatalf("%q is %q, %v; want %q, %v", id, value, ok, want.value, wantOK)
+		value, gen := s.get(id, nil)
+		want, isDone := done[id]
+		if gen >= 0 != isDone || isDone && gen != want.gen || string(value) != want.value {
+			t.Fatalf("%q is %q in generation %d; want %v, %v", id, value, gen, want, isDone)
 		}
-		if _, isDone := done[id]; (s.changed(id) != nil) != (claims[id] != nil && !isDone) {
+		if running, _ := s.running(id, true); running != (claims[id] != nil && !isDone) {
 			t.Fatalf("%q: whether to wait is wrong", id)
 		}
 	}
@@ -84,20 +87,21 @@ func checkOperations(t *testing.T, ops []byte) {
 			s.remove(id)
 			delete(done, id)
 		case kind < 14 && claims[id] != nil && op[0] >= 64:
-			if s.finish(claims[id], kind < 11); kind < 11 {
-				done[id] = entry{open, claims[id].fingerprint}
+			if kind < 11 {
+				claims[id].End, done[id] = ledger.Succeeded, entry{open, claims[id].Fingerprint}
 			}
+			s.finish(claims[id])
 			delete(claims, id)
 		case kind < 14:
-			d := &delivery{id: id, fingerprint: value}
-			s.claim(d, nil)
-			if (d.state == acquired) != (!isDone && claims[id] == nil) || (d.state == running) != (!isDone && claims[id] != nil) {
-				t.Fatalf("the claim of %q is in state %d", id, d.state)
+			e := &ledger.Entry{ID: id, Fingerprint: value}
+			s.claim(e)
+			if (e.State == ledger.Acquired) != (!isDone && claims[id] == nil) || (e.State == ledger.Busy) != (!isDone && claims[id] != nil) {
+				t.Fatalf("the claim of %q is in state %d", id, e.State)
 			}
-			if d.state == acquired {
-				claims[id] = d
+			if e.State == ledger.Acquired {
+				claims[id] = e
 			}
-		case kind == 14 && op[1] < 64 && open+1 < maxGenerations:
+		case kind == 14 && op[1] < 64 && open+1 < idtable.MaxGenerations:
 			s.closeGeneration()
 			open++
 		case kind == 15 && op[1] < 4 && open > int(op[1]):
@@ -116,13 +120,13 @@ func checkOperations(t *testing.T, ops []byte) {
 					done[id] = entry{e.gen - 1, e.value}
 				}
 			}
-			s.merge(int(op[0] >> 4))
+			s.each(func(ids *idtable.Generations) { ids.MergeClosed(int(op[0] >> 4)) })
 			open--
 		case kind == 15 && op[1] < 64:
-			want := census{all: len(done)}
+			want := idtable.Census{All: len(done)}
 			for _, e := range done {
 				if e.gen < open {
-					want.closed[e.gen]++
+					want.Closed[e.gen]++
 				}
 			}
 			if got := s.count(); got != want {

@@ -62,7 +62,7 @@ var metaIDs = map[string]string{
 	`{"meta":{"id":["a"]}}`:           "",
 	`{"meta":{"id":{"id":"a"}}}`:      "",
 	`{"meta":{"id":""}}`:              "",
-	`{"meta":{"ID":"a"}}`:             "",
+	`{"meta":{"ID":"a"}}`:             "a",
 	`{"meta":"a"}`:                    "",
 	`{"meta":{"id":"a"}`:              "",
 	`{"meta":{"id":"a"}} x`:           "",

@@ -12,6 +12,9 @@ import (
 	"time"
 	"weak"
 
+	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/idtable"
+	"github.com/idempotency/idempotency/internal/ledger"
 	"github.com/idempotency/idempotency/internal/short"
 )
 
@@ -31,8 +34,8 @@ type InMemoryStore struct {
 	// million.
 	MaxIDs int
 
-	ids     atomic.Pointer[boundedSet]
-	tallies atomic.Pointer[boundedSet] // of ids that have failed; see delivery.tally
+	ids       atomic.Pointer[boundedSet]
+	histories atomic.Pointer[boundedSet] // of ids that have failed
 }
 
 // NewInMemoryStore returns a store with the default settings.
@@ -42,7 +45,8 @@ func NewInMemoryStore() *InMemoryStore { return &InMemoryStore{} }
 func (s *InMemoryStore) Seen(_ context.Context, messageID string) (seen bool, _ error) {
 	if ids := s.ids.Load(); ids != nil {
 		var fingerprint [short.Max]byte
-		_, seen = ids.get(messageID, fingerprint[:0])
+		_, generation := ids.get(messageID, fingerprint[:0])
+		seen = generation >= 0
 	}
 	return seen, nil
 }
@@ -51,7 +55,7 @@ func (s *InMemoryStore) Seen(_ context.Context, messageID string) (seen bool, _ 
 func (s *InMemoryStore) Remember(_ context.Context, messageID string) error {
 	ids := s.use(&s.ids)
 	ids.grew(ids.put(messageID, ""))
-	s.forgetTally(messageID)
+	s.setHistory(messageID, 0)
 	return nil
 }
 
@@ -60,8 +64,20 @@ func (s *InMemoryStore) Forget(_ context.Context, messageID string) error {
 	if ids := s.ids.Load(); ids != nil {
 		ids.remove(messageID)
 	}
-	s.forgetTally(messageID)
+	s.setHistory(messageID, 0)
 	return nil
+}
+
+// Lookup tells what the store knows of an id. It changes nothing.
+func (s *InMemoryStore) Lookup(_ context.Context, messageID string) (r Record, _ error) {
+	if ids := s.ids.Load(); ids != nil {
+		r.Running, _ = ids.running(messageID, false) // first, as a run ends by becoming done
+		r.Failures = s.history(messageID).Failures()
+		if expires := ids.expiry(messageID); !expires.IsZero() {
+			r = Record{Done: true, Expires: expires}
+		}
+	}
+	return r, nil
 }
 
 // Len returns the number of remembered ids.
@@ -72,7 +88,7 @@ func (s *InMemoryStore) Len() int {
 	}
 	ids.mu.Lock()
 	defer ids.mu.Unlock()
-	return ids.count().all
+	return ids.count().All
 }
 
 // Evicted returns the number of ids dropped for room before their TTL. A late
@@ -86,70 +102,74 @@ func (s *InMemoryStore) Evicted() uint64 {
 
 // Purge forgets every id and frees its memory. It leaves running claims alone.
 func (s *InMemoryStore) Purge() {
-	for _, set := range [...]*boundedSet{s.ids.Load(), s.tallies.Load()} {
+	for _, set := range [...]*boundedSet{s.ids.Load(), s.histories.Load()} {
 		if set != nil {
 			set.purge()
 		}
 	}
 }
 
-func (s *InMemoryStore) claim(d *delivery) {
-	s.use(&s.ids).claim(d, nil)
-	s.loadTally(d)
-}
-
-func (s *InMemoryStore) claimAll(ds []delivery) {
-	s.use(&s.ids).claimAll(ds)
-	for i := range ds {
-		s.loadTally(&ds[i])
+func (s *InMemoryStore) claim(e *ledger.Entry) {
+	s.use(&s.ids).claim(e)
+	if e.History = 0; e.State == ledger.Acquired && s.histories.Load() != nil {
+		e.History = s.history(e.ID)
 	}
 }
 
-// finish ends d's claim, and records the id if its handler succeeded.
-func (s *InMemoryStore) finish(d *delivery) {
-	if d.outcome != Ran {
-		s.release(d)
-		return
-	}
-	if d.tally != 0 {
-		s.forgetTally(d.id)
+// release ends e's claim. The history changes first, while the claim protects it.
+func (s *InMemoryStore) release(e *ledger.Entry) {
+	if change := e.History.Change(e.End); change != 0 {
+		s.setHistory(e.ID, e.History+change)
 	}
 	ids := s.ids.Load()
-	ids.grew(ids.finish(d, true))
-}
-
-// release ends d's claim. The tally changes first, while the claim protects it.
-func (s *InMemoryStore) release(d *delivery) {
-	if tally := d.tally + d.charge; d.tally != 0 && (tally == 0 || d.outcome == Ran) {
-		s.forgetTally(d.id)
-	} else if d.charge != 0 {
-		var buf [8]byte
-		binary.BigEndian.PutUint64(buf[:], uint64(tally))
-		tallies := s.use(&s.tallies)
-		tallies.grew(tallies.put(d.id, string(buf[:])))
-	}
-	s.ids.Load().finish(d, false)
-}
-
-func (s *InMemoryStore) loadTally(d *delivery) {
-	if s.tallies.Load() != nil {
-		s.lookUpTally(d)
+	if open := ids.finish(e); open > 0 {
+		ids.grew(open)
 	}
 }
 
-func (s *InMemoryStore) lookUpTally(d *delivery) {
-	if d.state != acquired {
-		return
-	}
+func (s *InMemoryStore) history(id string) ledger.History {
 	var buf [8]byte
-	if value, ok := s.tallies.Load().get(d.id, buf[:0]); ok {
-		d.tally = int64(binary.BigEndian.Uint64(value))
+	if histories := s.histories.Load(); histories != nil {
+		histories.get(id, buf[:0])
+	}
+	return ledger.History(binary.BigEndian.Uint64(buf[:]))
+}
+
+func (s *InMemoryStore) setHistory(id string, h ledger.History) {
+	if h != 0 {
+		histories := s.use(&s.histories)
+		histories.grew(histories.put(id, string(binary.BigEndian.AppendUint64(make([]byte, 0, 8), uint64(h)))))
+	} else if histories := s.histories.Load(); histories != nil {
+		histories.remove(id)
 	}
 }
 
-func (s *InMemoryStore) forgetTally(id string) {
-	if tallies := s.tallies.Load(); tallies != nil {
-		tallies.remove(id)
+// memoryLedger is an InMemoryStore as a [ledger.Ledger].
+type memoryLedger struct{ store *InMemoryStore }
+
+func (l memoryLedger) Acquire(_ context.Context, entries []*ledger.Entry, _ *backoff.Timer) {
+	for _, e := range entries {
+		l.store.claim(e)
+	}
+}
+
+func (l memoryLedger) Wait(ctx context.Context, entries []*ledger.Entry, patience *backoff.Timer) bool {
+	if len(entries) > 1 {
+		return patience.Sleep(ctx)
+	}
+	running, ended := l.store.ids.Load().running(entries[0].ID, true)
+	return !running || patience.Await(ctx, ended)
+}
+
+func (memoryLedger) Run(ctx context.Context, _ []*ledger.Entry, handler func(context.Context) error) error {
+	return handler(ctx)
+}
+
+func (l memoryLedger) Release(_ context.Context, entries []*ledger.Entry) {
+	for _, e := range entries {
+		if e.State == ledger.Acquired {
+			l.store.release(e)
+		}
 	}
 }
 
@@ -223,29 +243,29 @@ func (b *boundedSet) maintain(open int) {
 }
 
 // evict follows the closing of a generation, and leaves room to close another.
-func (b *boundedSet) evict(c *census) {
+func (b *boundedSet) evict(c *idtable.Census) {
 	n := 0
-	for ; n < len(b.ends) && c.all-c.closed[n] >= b.maxIDs; n++ {
-		c.all -= c.closed[n]
+	for ; n < len(b.ends) && c.All-c.Closed[n] >= b.maxIDs; n++ {
+		c.All -= c.Closed[n]
 	}
 	if n > 0 {
 		b.evicted.Add(uint64(b.drop(n)))
 		b.ends = slices.Delete(b.ends, 0, n)
-	} else if len(b.ends)+1 == maxGenerations {
+	} else if len(b.ends)+1 == idtable.MaxGenerations {
 		b.mergeSmallest(c)
 	}
 }
 
 // mergeSmallest frees a rank when Forget has left many small generations. None
 // gets a later end: the timer closes at most 50, so there is a choice of others.
-func (b *boundedSet) mergeSmallest(c *census) {
+func (b *boundedSet) mergeSmallest(c *idtable.Census) {
 	best, least := 0, math.MaxInt
 	for i, end := range b.ends[:len(b.ends)-1] {
-		if n := c.closed[i] + c.closed[i+1]; end.IsZero() && n < least {
+		if n := c.Closed[i] + c.Closed[i+1]; end.IsZero() && n < least {
 			best, least = i, n
 		}
 	}
-	b.merge(best)
+	b.each(func(ids *idtable.Generations) { ids.MergeClosed(best) })
 	b.ends = slices.Delete(b.ends, best, best+1)
 }
 
@@ -282,9 +302,25 @@ func (b *boundedSet) expire() {
 	b.evict(&c)
 	// In this order, an id that the count misses starts the timer itself.
 	b.ticking.Store(false)
-	if b.count().all > 0 {
+	if b.count().All > 0 {
 		b.startTimer()
 	}
+}
+
+// expiry returns when a done id's TTL ends, or the zero time.
+func (b *boundedSet) expiry(id string) time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	_, generation := b.get(id, nil)
+	if generation < 0 {
+		return time.Time{}
+	}
+	for _, end := range b.ends[generation:] {
+		if !end.IsZero() {
+			return end.Add(b.ttl)
+		}
+	}
+	return time.Now().Add(b.ttl)
 }
 
 func (b *boundedSet) purge() {
@@ -293,5 +329,5 @@ func (b *boundedSet) purge() {
 	b.closeGeneration()
 	b.drop(len(b.ends) + 1)
 	b.ends = nil
-	b.each(func(*shard) {}) // frees the memory now
+	b.each(func(*idtable.Generations) {}) // frees the memory now
 }

@@ -139,13 +139,13 @@ func TestLeaseIsRenewed(t *testing.T) {
 	})
 }
 
-func TestRenewalEndsALeaseAfterTheContext(t *testing.T) {
+func TestRenewalEndsALeaseAfterTheDeadline(t *testing.T) {
 	onClaimer(t, func(t *testing.T, store *flakyClaimer) {
 		results := make(chan error)
 		g := guard{Store: store, Lease: time.Second, Wait: -1}
-		ctx, cancel := context.WithCancel(t.Context())
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
 		owner := start(ctx, g.Wrap(gated(results)), "a")
-		cancel()
 		time.Sleep(1500 * time.Millisecond)
 		wantResults(t, g.Wrap(succeed), "a", idempotency.ErrInFlight)
 		time.Sleep(600 * time.Millisecond)

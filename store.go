@@ -3,6 +3,8 @@ package idempotency
 import (
 	"context"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/remote"
 )
 
 // A Store is one consumer's record of the messages that it has finished. Two
@@ -45,7 +47,11 @@ type Store interface {
 // store cannot read is a failure, never [Done].
 //
 // A call may serve many deliveries. Its context has a deadline and the values
-// of one of them, and may end as soon as the call returns.
+// of one of them, and may end as soon as the call returns. A panic in it is a
+// failure.
+//
+// A guard calls only Claim, Renew and Finish. Seen, Remember and Forget are for
+// your own code, so a decorator that overrides those changes no delivery.
 type Claimer interface {
 	Store
 
@@ -95,3 +101,27 @@ const (
 	Done                           // the id's handler has succeeded
 	Lost                           // the token no longer owns the id
 )
+
+// A Record is what a store's Lookup method knows of an id. The zero value means
+// that the id was never seen, or has expired.
+type Record struct {
+	Done, Running bool
+	Failures      int       // counted runs that failed, with or without MaxAttempts; 0 once it is done
+	Expires       time.Time // of a done record; in memory, to within the store's 5%
+}
+
+// remoteCall gives a method of a Claimer the types of package remote.
+func remoteCall(method func(context.Context, []Claim, time.Duration) error, lease time.Duration) remote.Call {
+	return func(ctx context.Context, requests []remote.Request) error {
+		claims := make([]Claim, len(requests))
+		for i, r := range requests {
+			claims[i] = Claim{ID: r.ID, Token: r.Token, Fingerprint: r.Fingerprint, Add: r.Add, State: ClaimState(r.State)}
+		}
+		err := method(ctx, claims, lease)
+		for i, c := range claims {
+			r := &requests[i]
+			r.State, r.Fingerprint, r.Tally, r.Err = remote.State(c.State), c.Fingerprint, c.Tally, c.Err
+		}
+		return err
+	}
+}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -248,7 +250,7 @@ func TestMistakesPanicAtRegistration(t *testing.T) {
 		{"handler is nil", func() { guard{Store: store}.WrapBatch(nil) }},
 		{"set Guard.Key", func() { keyOf(t, []byte{}) }},
 		{"set Guard.Key", func() { keyOf[fmt.Stringer](t, nil) }},
-		{"set Guard.Key", func() { keyOf(t, struct{ Meta struct{ ID int } }{}) }},
+		{"set Guard.Key", func() { keyOf(t, struct{ Meta struct{ ID float64 } }{}) }},
 		{"set Guard.Key", func() { keyOf(t, struct{ Meta map[string]string }{}) }},
 		{"TTL -1ns", func() { idempotency.Wrap(&idempotency.InMemoryStore{TTL: -1}, succeed) }},
 		{"MaxIDs -1", func() { idempotency.Wrap(&idempotency.InMemoryStore{MaxIDs: -1}, succeed) }},
@@ -269,6 +271,9 @@ func TestMistakesPanicAtRegistration(t *testing.T) {
 }
 
 func TestDeliveriesDoNotAllocate(t *testing.T) {
+	if build, _ := debug.ReadBuildInfo(); slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector makes sync.Pool drop values")
+	}
 	for name, id := range map[string]string{
 		"uuid": "0f8fad5b-d9cb-469f-a165-7086%08x", "text": "orders/3/%d", "hex": "%064x", "long": "%0300d",
 	} {

@@ -22,6 +22,7 @@ type record struct {
 	done         bool
 	fingerprint  string
 	tally, token int64
+	retention    int64 // of an open record
 }
 
 func openRecord(tally int64, retention string, token int64) string {
@@ -42,10 +43,10 @@ func read(c *Command) (record, error) {
 	if rest, ok := strings.CutPrefix(c.Reply, openPrefix); ok {
 		if fields := strings.Split(rest, ":"); len(fields) == 3 {
 			tally, err1 := strconv.ParseUint(fields[0], 10, 63)
-			_, err2 := strconv.ParseUint(fields[1], 10, 63)
+			retention, err2 := strconv.ParseUint(fields[1], 10, 63)
 			token, err3 := strconv.ParseUint("0"+fields[2], 10, 63)
 			if err1 == nil && err2 == nil && err3 == nil {
-				return record{tally: int64(tally), token: int64(token)}, nil
+				return record{tally: int64(tally), token: int64(token), retention: int64(retention)}, nil
 			}
 		}
 	}
@@ -92,6 +93,9 @@ var (
 	releaseScript = script(evenIfFull, `if owner == token then
   if tally + ARGV[2] > 0 then write(tally + ARGV[2], '', ARGV[3]) else remove() end
 end`)
+
+	// Its reply has the key's time to live and a space before the record.
+	lookupScript = script(evenIfFull, `if record then record = string.format('%d ', redis.call('PTTL', key)) .. record end`)
 
 	forgetScript = script(evenIfFull, `if free() or string.find(record or '', '^1:done:') then remove() end`)
 )

@@ -15,11 +15,10 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/handoff"
+	"github.com/idempotency/idempotency/internal/remote"
 	"github.com/idempotency/idempotency/internal/setup"
 	"github.com/idempotency/idempotency/internal/short"
 )
@@ -33,7 +32,6 @@ type Options struct {
 // A Store is an [idempotency.Claimer] on Redis. It needs no closing; the client
 // stays the caller's.
 type Store struct {
-	spareConnection
 	client    Client
 	prefix    string
 	retention int64  // in milliseconds
@@ -41,10 +39,8 @@ type Store struct {
 
 	claimWhenFull []string // the script for a claim that a full server has refused
 	open          openIDs
-	lastQuit      atomic.Int64 // in Unix milliseconds
+	quits, checks setup.Throttle
 }
-
-type spareConnection = handoff.Spare
 
 // New returns the record of the consumer that namespace names, in letters,
 // digits, '.', '_' and '-'. It writes and removes a test record, so that a wrong
@@ -62,10 +58,7 @@ func New(ctx context.Context, client Client, namespace string, opts *Options) (*
 	}
 	prefix := "idempotency:" + namespace + ":"
 	keeping := func(ms int64, claimWhenFull []string) *Store {
-		return &Store{
-			spareConnection: func() bool { return true },
-			client:          client, prefix: prefix, retention: ms, keep: strconv.FormatInt(ms, 10), claimWhenFull: claimWhenFull,
-		}
+		return &Store{client: client, prefix: prefix, retention: ms, keep: strconv.FormatInt(ms, 10), claimWhenFull: claimWhenFull}
 	}
 	// A worker must be able to start on a full server, so test records are let in.
 	test := keeping(setup.ProbeRetention, claimTestScript)
@@ -83,7 +76,7 @@ func New(ctx context.Context, client Client, namespace string, opts *Options) (*
 func (s *Store) probeScripts(ctx context.Context) error {
 	id := rand.Text()
 	owner, rival := &idempotency.Claim{ID: id, Token: 1, Add: 1}, &idempotency.Claim{ID: id, Token: 2}
-	held := record{tally: 1, token: owner.Token}
+	held := record{tally: 1, retention: s.retention, token: owner.Token}
 	for _, step := range []struct {
 		command Command
 		want    record
@@ -91,12 +84,12 @@ func (s *Store) probeScripts(ctx context.Context) error {
 		{s.script(claimTestScript, owner, time.Minute), held},
 		{s.script(claimKnownScript, rival, time.Minute), held},
 		{s.script(renewScript, owner, time.Minute), held},
-		{s.script(releaseScript, owner, 0), record{tally: 2}},
+		{s.script(releaseScript, owner, 0), record{tally: 2, retention: s.retention}},
 		{s.recordWhenFull(owner), record{done: true}},
 		{Command{Name: get, Key: s.key(id)}, record{done: true}},
 		{s.script(forgetScript, owner, 0), record{}},
 	} {
-		if got, err := s.ask(ctx, step.command); err != nil {
+		if got, err := s.ask(ctx, id, step.command); err != nil {
 			return err
 		} else if got != step.want {
 			return wrap(errors.New("a script left a test record in the wrong state"))
@@ -105,7 +98,9 @@ func (s *Store) probeScripts(ctx context.Context) error {
 	return nil
 }
 
-func wrap(err error) error { return setup.Wrap("redisstore", err) }
+func wrap(err error, claims ...idempotency.Claim) error {
+	return setup.Wrap("redisstore", err, claims...)
+}
 
 var get, set = []string{"GET"}, []string{"SET"}
 
@@ -121,16 +116,16 @@ func (s *Store) lifetime(lease time.Duration) string {
 	return strconv.FormatInt(s.retention+setup.Millis(lease), 10)
 }
 
-func (s *Store) ask(ctx context.Context, c Command) (record, error) {
+func (s *Store) ask(ctx context.Context, id string, c Command) (record, error) {
 	commands := []Command{c}
 	s.send(ctx, commands)
 	r, err := read(&commands[0])
-	return r, wrap(err)
+	return r, wrap(err, idempotency.Claim{ID: id})
 }
 
 // Seen reports whether the id is done.
 func (s *Store) Seen(ctx context.Context, messageID string) (bool, error) {
-	r, err := s.ask(ctx, Command{Name: get, Key: s.key(messageID)})
+	r, err := s.ask(ctx, messageID, Command{Name: get, Key: s.key(messageID)})
 	return r.done, err
 }
 
@@ -142,8 +137,23 @@ func (s *Store) Remember(ctx context.Context, messageID string) error {
 
 // Forget removes the id's record, unless a claim on it is running.
 func (s *Store) Forget(ctx context.Context, messageID string) error {
-	_, err := s.ask(ctx, Command{Name: forgetScript, Key: s.key(messageID)})
+	_, err := s.ask(ctx, messageID, Command{Name: forgetScript, Key: s.key(messageID)})
 	return err
+}
+
+// Lookup tells what the store knows of an id. It changes nothing.
+func (s *Store) Lookup(ctx context.Context, messageID string) (idempotency.Record, error) {
+	commands := []Command{{Name: lookupScript, Key: s.key(messageID)}}
+	s.send(ctx, commands)
+	var left string
+	left, commands[0].Reply, _ = strings.Cut(commands[0].Reply, " ")
+	r, err := read(&commands[0])
+	ms, _ := strconv.ParseInt(left, 10, 64) // there is none without a record
+	if r.done {
+		return idempotency.Record{Done: true, Expires: time.UnixMilli(time.Now().UnixMilli() + ms)}, nil
+	}
+	running := r.token != 0 && ms > r.retention
+	return idempotency.Record{Running: running, Failures: remote.Failures(r.tally, r.token, running)}, wrap(err, idempotency.Claim{ID: messageID})
 }
 
 // Claim implements [idempotency.Claimer].
@@ -184,7 +194,7 @@ func (s *Store) Claim(ctx context.Context, claims []idempotency.Claim, lease tim
 func answer(c *idempotency.Claim, command *Command, ifAnothers idempotency.ClaimState) {
 	switch r, err := read(command); {
 	case err != nil:
-		c.State, c.Err = 0, wrap(err)
+		c.State, c.Err = 0, wrap(err, *c)
 	case r.token == c.Token:
 		c.State, c.Tally = idempotency.Acquired, r.tally
 	case r.done && ifAnothers == idempotency.Running:
@@ -230,7 +240,7 @@ func (s *Store) Finish(ctx context.Context, claims []idempotency.Claim) error {
 		if command.Err == nil && !finished(c, command) {
 			command.Err = fmt.Errorf("the reply %q does not show that the claim has ended", command.Reply)
 		}
-		c.Err = wrap(command.Err)
+		c.Err = wrap(command.Err, *c)
 		if c.State != idempotency.Done {
 			s.open.mark(c.ID, strings.HasPrefix(command.Reply, openPrefix))
 		}

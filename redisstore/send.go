@@ -5,6 +5,9 @@ import (
 	"errors"
 	"strings"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/detach"
+	"github.com/idempotency/idempotency/internal/group"
 )
 
 var errUnanswered = errors.New("the client left a command unanswered; it must set Reply, Null or Err")
@@ -20,6 +23,9 @@ func (c *Command) refused(words string) bool {
 
 // send leaves an answer or an error in each command.
 func (s *Store) send(ctx context.Context, commands []Command) {
+	if group.Resent(ctx) && s.checks.Allow(10*time.Second) {
+		s.checkIdle(ctx, commands[0].Key)
+	}
 	s.client.Do(ctx, commands)
 	for i := range commands {
 		switch c := &commands[i]; {
@@ -31,6 +37,19 @@ func (s *Store) send(ctx context.Context, commands []Command) {
 	}
 }
 
+// checkIdle gives a command to each of the client's idle connections. If a firewall
+// has dropped them, they then time out together, and not one for each retry.
+func (s *Store) checkIdle(ctx context.Context, key string) {
+	for range 64 {
+		detach.Go(func() error {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+			defer cancel()
+			s.client.Do(ctx, []Command{{Name: get, Key: key}})
+			return nil
+		})
+	}
+}
+
 // hangUp has the server close a connection. After a failover the address leads to
 // the new primary, but rueidis would stay connected to the old one for good.
 func (s *Store) hangUp(ctx context.Context, key string) {
@@ -38,9 +57,7 @@ func (s *Store) hangUp(ctx context.Context, key string) {
 		return
 	}
 	// The client picks the connection, and may pick a sound one: so not too often.
-	const pause = 20 * time.Millisecond
-	now, last := time.Now().UnixMilli(), s.lastQuit.Load()
-	if max(now-last, last-now) >= pause.Milliseconds() && s.lastQuit.CompareAndSwap(last, now) {
+	if s.quits.Allow(20 * time.Millisecond) {
 		s.client.Do(ctx, []Command{{Name: []string{"QUIT"}, Key: key}}) // any user may, and the key is ignored
 	}
 }

@@ -1,6 +1,7 @@
 package sqlstore
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"regexp"
@@ -17,80 +18,37 @@ const (
 	SQLite                      // SQLite 3.32 or later, in a file
 )
 
-// Statements are written once, with a {word} wherever the dialects differ.
-var words = map[Dialect][]string{
-	Postgres: {
-		"{now}", "(date_part('epoch', statement_timestamp()) * 1000)::bigint",
-		"{int}", "?::bigint",
-		"{by key}", "",
-		"{skip locked}", "FOR UPDATE SKIP LOCKED",
-		"{delete}", "DELETE",
-		"{max}", "GREATEST",
-	},
-	MySQL: {
-		"{now}", "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000)",
-		"{int}", "?",
-		// A scan, which the planner prefers on a small table, locks every row.
-		"{by key}", "FORCE INDEX (PRIMARY)",
-		"{skip locked}", "FOR UPDATE SKIP LOCKED",
-		"{delete}", "DELETE {table}",
-		"{max}", "GREATEST",
-		"{insert if new}", "INSERT IGNORE",
-		"{or else update}", "ON DUPLICATE KEY UPDATE fingerprint = VALUES(fingerprint), held_until = VALUES(held_until), purge_at = VALUES(purge_at)",
-	},
-	SQLite: {
-		"{now}", "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
-		"{int}", "?",
-		"{by key}", "",
-		"{skip locked}", "",
-		"{delete}", "DELETE",
-		"{max}", "MAX",
-		"{insert if new}", "INSERT OR IGNORE",
-		"{or else update}", "ON CONFLICT (id, namespace) DO UPDATE SET fingerprint = excluded.fingerprint, held_until = excluded.held_until, purge_at = excluded.purge_at",
-	},
-}
+var dialects = map[Dialect]*dialect{Postgres: &postgres, MySQL: &mysql, SQLite: &sqlite}
 
-// The id leads the key, so that no plan can walk a whole namespace.
-var schemas = map[Dialect][]string{
-	Postgres: {`CREATE TABLE IF NOT EXISTS {table} (
-  id          bytea    NOT NULL,
-  namespace   text     COLLATE "C" NOT NULL,
-  format      smallint NOT NULL,
-  state       text     NOT NULL,
-  token       bigint   NOT NULL,
-  tally       bigint   NOT NULL,
-  fingerprint bytea,
-  held_until  bigint   NOT NULL,
-  purge_at    bigint   NOT NULL,
-  PRIMARY KEY (id, namespace)
-) WITH (fillfactor = 80)`,
-		`CREATE INDEX IF NOT EXISTS {index} ON {table} (purge_at)`},
-	MySQL: {`CREATE TABLE IF NOT EXISTS {table} (
-  id          VARBINARY(129) NOT NULL,
-  namespace   VARBINARY(128) NOT NULL,
-  format      SMALLINT       NOT NULL,
-  state       VARBINARY(8)   NOT NULL,
-  token       BIGINT         NOT NULL,
-  tally       BIGINT         NOT NULL,
-  fingerprint VARBINARY(129),
-  held_until  BIGINT         NOT NULL,
-  purge_at    BIGINT         NOT NULL,
-  PRIMARY KEY (id, namespace),
-  KEY {index} (purge_at)
-) ENGINE = InnoDB`},
-	SQLite: {`CREATE TABLE IF NOT EXISTS {table} (
-  id          BLOB    NOT NULL,
-  namespace   TEXT    NOT NULL,
-  format      INTEGER NOT NULL,
-  state       TEXT    NOT NULL,
-  token       INTEGER NOT NULL,
-  tally       INTEGER NOT NULL,
-  fingerprint BLOB,
-  held_until  INTEGER NOT NULL,
-  purge_at    INTEGER NOT NULL,
-  PRIMARY KEY (id, namespace)
-) WITHOUT ROWID`,
-		`CREATE INDEX IF NOT EXISTS {index} ON {table} (purge_at)`},
+// A dialect is all that differs between databases.
+type dialect struct {
+	schema []string // the id leads the key, so that no plan can walk a whole namespace
+	quote  string   // around a name
+	bytes  string   // the format of a literal
+	words  []string // pairs: a {word} of the shared statements, and its SQL
+
+	// New asks these. Each may be empty.
+	home     string // returns the schema that the table is in
+	settings string // returns the name and value of each setting that the store cannot work with
+	variant  string // returns a row if the server is really the next dialect
+	next     *dialect
+
+	// claim makes the rows that are missing, takes those that were released, and returns
+	// them all. Without it, a claim reads first and then inserts.
+	claim  func(s *Store, rs []*request, lease int64) statement
+	record func(s *Store, rs []*request) statement
+
+	// commit records rs in the handler's transaction, and counts the rows that were open.
+	commit func(s *Store, rs []*request) statement
+
+	begin        []string // start each transaction
+	standing     []string // one fails if that transaction has ended
+	commitChecks bool     // commit has no effect either then
+	errorsAbort  bool     // a failed statement may end a transaction, and not only spoil it
+
+	lockProbe string // ends a read that fails if a row is locked, where a write would wait
+	hangUp    string // makes the server close the session
+	embedded  bool   // there is no server, and one writer at a time
 }
 
 const defaultTable = "idempotency_keys"
@@ -101,50 +59,43 @@ var validTable = regexp.MustCompile(`^(?:([A-Za-z_]\w{0,62})\.)?([A-Za-z_]\w{0,5
 // Schema returns the statements that create a store's table, for use with a
 // migration tool and [Options.SkipCreate]. An empty table means the default.
 func Schema(dialect Dialect, table string) ([]string, error) {
-	r, err := dialect.replacer(table)
+	t, err := newTable(dialect, table)
 	if err != nil {
 		return nil, wrap(err)
 	}
 	var statements []string
-	for _, s := range schemas[dialect] {
-		statements = append(statements, r.Replace(s))
+	for _, text := range t.dialect.schema {
+		statements = append(statements, t.words.Replace(text))
 	}
 	return statements, nil
 }
 
-// replacer returns what turns each {word} into SQL.
-func (d Dialect) replacer(table string) (*strings.Replacer, error) {
-	if words[d] == nil {
+func newTable(kind Dialect, name string) (*table, error) {
+	d := dialects[kind]
+	if d == nil {
 		return nil, errors.New("unknown dialect; pass Postgres, MySQL or SQLite")
 	}
-	if table == "" {
-		table = defaultTable
+	m := validTable.FindStringSubmatch(cmp.Or(name, defaultTable))
+	if m == nil || m[1] != "" && d.embedded {
+		return nil, fmt.Errorf("the table name %q must be 1 to 54 letters, digits or '_', not starting with a digit; except on SQLite, a schema and '.' may come first", name)
 	}
-	m := validTable.FindStringSubmatch(table)
-	if m == nil || m[1] != "" && d == SQLite {
-		return nil, fmt.Errorf("the table name %q must be 1 to 54 letters, digits or '_', not starting with a digit; except on SQLite, a schema and '.' may come first", table)
-	}
-	q := `"`
-	if d == MySQL {
-		q = "`"
-	}
-	quoted := q + strings.ReplaceAll(table, ".", q+"."+q) + q
-	pairs := []string{"{table}", quoted, "{index}", q + m[2] + "_purge_at" + q}
-	for _, w := range words[d] {
-		pairs = append(pairs, strings.ReplaceAll(w, "{table}", quoted))
-	}
-	return strings.NewReplacer(pairs...), nil
+	t := &table{name: m[2]}
+	t.speak(d, m[1])
+	return t, nil
 }
 
-// Errors are told apart by number, as a server may speak any language. SQLite's
-// text is fixed.
-var lostRace = regexp.MustCompile(`^Error (1213|1020)\b|database (table )?is locked`)
-
-// contended reports whether a statement failed only because another was in its way.
-func contended(err error) bool {
-	var pg interface{ SQLState() string }
-	if errors.As(err, &pg) {
-		return pg.SQLState() == "40001" || pg.SQLState() == "40P01"
+// speak sets the table's dialect and its schema, which may be empty.
+func (t *table) speak(d *dialect, schema string) {
+	quote := func(name string) string {
+		return d.quote + strings.ReplaceAll(name, d.quote, d.quote+d.quote) + d.quote
 	}
-	return lostRace.MatchString(err.Error())
+	name := quote(t.name)
+	if schema != "" {
+		name = quote(schema) + "." + name
+	}
+	pairs := []string{"{table}", name, "{index}", quote(t.name + "_purge_at")}
+	for _, word := range d.words {
+		pairs = append(pairs, strings.ReplaceAll(word, "{table}", name))
+	}
+	t.dialect, t.schema, t.words = d, schema, strings.NewReplacer(pairs...)
 }

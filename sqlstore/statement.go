@@ -1,17 +1,15 @@
 package sqlstore
 
 import (
-	"context"
-	"database/sql"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	"github.com/idempotency/idempotency/internal/backoff"
 )
 
 // A statement is SQL text with {word}s and ? marks, and an argument for each mark.
+// An argument is an int64, a []byte, or a string of this package's making that
+// needs no escaping. Users' text is always a []byte.
 type statement struct {
 	text string
 	args []any
@@ -24,7 +22,7 @@ func (a statement) then(b statement) statement {
 }
 
 // list repeats a piece of text for each request, with that request's arguments.
-func list(rs []request, piece, separator string, args func(request) []any) statement {
+func list(rs []*request, piece, separator string, args func(*request) []any) statement {
 	s := statement{text: piece + strings.Repeat(separator+piece, len(rs)-1)}
 	for _, r := range rs {
 		s.args = append(s.args, args(r)...)
@@ -32,89 +30,43 @@ func list(rs []request, piece, separator string, args func(request) []any) state
 	return s
 }
 
-func idOf(r request) []any    { return []any{r.id} }
-func tokenOf(r request) []any { return []any{r.Token} }
-
-func in(column string, rs []request, arg func(request) []any) statement {
-	s := list(rs, "?", ", ", arg)
-	return statement{column + " IN (" + s.text + ")", s.args}
-}
-
-// perID is an expression that has each request's own number in its row.
-func perID(rs []request, number func(request) int64) statement {
-	cases := list(rs, "WHEN ? THEN {int}", " ", func(r request) []any { return []any{r.id, number(r)} })
+// perID is an expression that has each request's own value in its row.
+func perID[V int64 | []byte](rs []*request, value func(*request) V) statement {
+	cases := list(rs, "WHEN ? THEN ?{int}", " ", func(r *request) []any { return []any{r.id, value(r)} })
 	return statement{"CASE id " + cases.text + " END", cases.args}
 }
 
-func where(namespace string, rs []request) statement {
-	return stmt("WHERE namespace = ? AND", namespace).then(in("id", rs, idOf))
+// these is the condition for the rows of rs.
+func these(namespace string, rs []*request) statement {
+	return stmt("namespace = ? AND id IN (", namespace).then(list(rs, "?", ", ", func(r *request) []any { return []any{r.id} })).then(stmt(")"))
 }
 
-// expand turns a statement's text into the dialect's SQL.
-func (s *Store) expand(text string) string {
-	text = s.words.Replace(text)
-	if s.dialect != Postgres {
-		return text
-	}
+// render returns SQL with numbered parameters, or with literals in their place.
+//
+// Most drivers take two exchanges for a statement with parameters. That doubles its
+// time, and a pooler can give the second to another session, which then runs
+// somebody else's statement. So parameters are only for pgx, which takes one.
+func (t *table) render(st statement, parameters bool) (text string, args []any) {
 	var b strings.Builder
-	for i, part := range strings.Split(text, "?") {
-		if i > 0 {
-			b.WriteString("$" + strconv.Itoa(i))
+	for i, part := range strings.Split(st.text, "?") {
+		_, _ = t.words.WriteString(&b, part)
+		if i == len(st.args) {
+			break
+		} else if parameters {
+			b.WriteString("$" + strconv.Itoa(i+1))
+			continue
 		}
-		b.WriteString(part)
+		switch arg := st.args[i].(type) {
+		case []byte:
+			fmt.Fprintf(&b, t.dialect.bytes, arg)
+		case string:
+			b.WriteString("'" + arg + "'")
+		default:
+			b.WriteString(strconv.FormatInt(arg.(int64), 10))
+		}
 	}
-	return b.String()
-}
-
-// contend repeats a step that lost a race for a lock. Every step is safe to
-// repeat. Other errors are the guard's to retry.
-func contend(ctx context.Context, step func() error) error {
-	var timer backoff.Timer
-	for {
-		if err := step(); err == nil || !contended(err) || !timer.Sleep(ctx, 10*time.Second) {
-			return err
-		}
+	if parameters {
+		args = st.args
 	}
-}
-
-// exec returns the number of rows changed.
-func (s *Store) exec(ctx context.Context, st statement) (int, error) {
-	return s.execSQL(ctx, s.expand(st.text), st.args)
-}
-
-func (s *Store) execSQL(ctx context.Context, text string, args []any) (n int, err error) {
-	err = contend(ctx, func() (err error) {
-		n, err = affected(s.db.ExecContext(ctx, text, args...))
-		return err
-	})
-	return n, err
-}
-
-func affected(result sql.Result, err error) (int, error) {
-	if err != nil {
-		return 0, err
-	}
-	n, err := result.RowsAffected()
-	return int(n), err
-}
-
-// query returns rows only once the statement has ended well: a write that
-// returns rows is not committed before that.
-func query[T any](ctx context.Context, db *sql.DB, text string, args []any, fields func(*T) []any) (all []T, err error) {
-	err = contend(ctx, func() error {
-		rows, err := db.QueryContext(ctx, text, args...)
-		if err != nil {
-			return err
-		}
-		defer rows.Close()
-		var row T
-		dest := fields(&row)
-		for all = all[:0]; rows.Next(); all = append(all, row) {
-			if err := rows.Scan(dest...); err != nil {
-				return err
-			}
-		}
-		return rows.Err()
-	})
-	return all, err
+	return b.String(), args
 }

@@ -3,194 +3,95 @@ package sqlstore
 import (
 	"context"
 	"database/sql"
-	"database/sql/driver"
-	"errors"
 	"fmt"
-	"time"
+	"reflect"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/handoff"
-	"github.com/idempotency/idempotency/internal/setup"
-	"github.com/idempotency/idempotency/internal/short"
 )
 
-// WrapTx is [idempotency.Guard.Wrap] for a handler that writes to the store's own
+// A Transactor lets a handler have a transaction of type T, such as a pgx.Tx or a
+// *gorm.DB, on the store's own database. See [Pgx] for one that is ready made.
+type Transactor[T any] interface {
+	// Begin starts a transaction with opts.Isolation. Its context lasts as long as
+	// the transaction.
+	Begin(ctx context.Context, opts *sql.TxOptions) (T, error)
+
+	// Exec runs SQL that has no parameters, and returns the number of rows affected.
+	Exec(ctx context.Context, tx T, query string) (int64, error)
+
+	// Commit and Rollback end the transaction, and return the driver's error.
+	Commit(ctx context.Context, tx T) error
+	Rollback(ctx context.Context, tx T) error
+}
+
+// WrapIn is [idempotency.Guard.Wrap] for a handler that writes to the store's own
 // database. The record commits in the handler's transaction, so those writes
-// happen exactly once, whatever crashes. Other effects, such as an HTTP call,
-// can still happen twice.
+// happen exactly once, whatever crashes or stalls. Other effects, such as an HTTP
+// call, can still happen twice.
 //
-// The handler must do all its database work through tx, return any error that it
-// gets, and neither commit nor roll back; on MySQL, DDL commits. An error or
-// panic rolls back, and a failed commit counts as the handler's failure. Hooks run
-// outside the transaction. A message with no key gets one, and runs every time.
+// A delivery returns nil for a run only after a confirmed commit. An error or panic
+// rolls back. A deadlock, a serialization failure or a wait for a connection is not
+// counted, and is tried again within the guard's Wait; so is one lost connection.
+// A handler that commits or rolls back by itself, as DDL does on MySQL, gets
+// [idempotency.ErrPoison]. Hooks run outside the transaction. A message with no key
+// gets a transaction too, and runs every time.
 //
-// While the transaction is open, its lock holds copies back in place of the
-// lease. A frozen worker therefore keeps its message until it thaws or the
-// database drops its connection.
+// WrapIn panics unless guard.Store is a [*Store], or a type that embeds one.
+func WrapIn[M, T any](guard idempotency.Guard[M], transactor Transactor[T], handler func(context.Context, T, M) error) func(context.Context, M) error {
+	return wrapOne(guard, transactor, handler, handler)
+}
+
+// WrapBatchIn is [WrapIn] for a handler of many messages at a time, which is all or
+// nothing. It gets those that are not duplicates, in order, in a slice of its own.
 //
-// WrapTx panics unless guard.Store is a [*Store].
+// The wrapped handler returns as that of [idempotency.Guard.WrapBatch] does. When a
+// call fails it is halved, within the same delivery, until the messages before the
+// bad one have committed. The position returned is that of the message that failed
+// alone, and only that one is charged.
+func WrapBatchIn[M, T any](guard idempotency.Guard[M], transactor Transactor[T], handler func(context.Context, T, []M) error) func(context.Context, []M) (int, error) {
+	return wrapMany(guard, transactor, handler, handler)
+}
+
+// WrapTx is [WrapIn] on the store's own [*sql.DB].
 func WrapTx[M any](guard idempotency.Guard[M], handler func(context.Context, *sql.Tx, M) error) func(context.Context, M) error {
-	s, _ := guard.Store.(*Store)
-	if s == nil {
-		panic(fmt.Sprintf("sqlstore: WrapTx needs a Guard whose Store comes from sqlstore.New, and has %T", guard.Store))
-	}
-	if handler == nil {
+	return wrapOne(guard, ownDB{storeOf(guard.Store).table}, handler, onOwnTx(handler))
+}
+
+// WrapBatchTx is [WrapBatchIn] on the store's own [*sql.DB].
+func WrapBatchTx[M any](guard idempotency.Guard[M], handler func(context.Context, *sql.Tx, []M) error) func(context.Context, []M) (int, error) {
+	return wrapMany(guard, ownDB{storeOf(guard.Store).table}, handler, onOwnTx(handler))
+}
+
+func wrapOne[M, T any](guard idempotency.Guard[M], transactor Transactor[T], named any, handler func(context.Context, T, M) error) func(context.Context, M) error {
+	t := newTransactions(guard.Store, transactor, named)
+	guard.Store = t
+	return guard.Wrap(func(ctx context.Context, m M) error { return handler(ctx, t.current(ctx), m) })
+}
+
+func wrapMany[M, T any](guard idempotency.Guard[M], transactor Transactor[T], named any, handler func(context.Context, T, []M) error) func(context.Context, []M) (int, error) {
+	t := newTransactions(guard.Store, transactor, named)
+	guard.Store = t
+	return guard.WrapBatch(func(ctx context.Context, ms []M) (int, error) { return len(ms), handler(ctx, t.current(ctx), ms) })
+}
+
+func newTransactions[T any](store idempotency.Store, transactor Transactor[T], handler any) *transactions[T] {
+	t := &transactions[T]{store: storeOf(store), transactor: transactor, handler: handler}
+	if t.Claimer, _ = store.(idempotency.Claimer); t.Claimer == nil {
+		panic(fmt.Sprintf("sqlstore: %T embeds a *Store and is not a Claimer; give its Claim, Renew and Finish their signatures in idempotency.Claimer", store))
+	} else if transactor == nil {
+		panic("sqlstore: the transactor is nil; pass one, such as Pgx(pool)")
+	} else if reflect.ValueOf(handler).IsNil() {
 		panic("sqlstore: the handler is nil; pass the function that handles a message")
 	}
-	guard.Store = txClaimer{Store: s}
-	t := newTransactor(s, guard.MaxAttempts > 0)
-	return guard.Wrap(func(ctx context.Context, m M) error {
-		return t.transact(ctx, handoff.From(ctx), func(tx *sql.Tx) error { return handler(ctx, tx, m) })
-	})
+	return t
 }
 
-// txClaimer leaves out the steps that the transaction takes care of. Claims are
-// made outside it, so that copies can ask without waiting on its lock.
-type txClaimer struct {
-	*Store
-	handoff.Reads
-}
+// self is promoted to a decorator that embeds the store.
+func (s *Store) self() *Store { return s }
 
-func (txClaimer) Renew(_ context.Context, claims []idempotency.Claim, _ time.Duration) error {
-	for i := range claims {
-		claims[i].State = idempotency.Acquired
+func storeOf(store idempotency.Store) *Store {
+	if s, ok := store.(interface{ self() *Store }); ok && s.self() != nil {
+		return s.self()
 	}
-	return nil
-}
-
-func (c txClaimer) Finish(ctx context.Context, claims []idempotency.Claim) error {
-	return c.release(ctx, requests(claims))
-}
-
-// A transactor runs handlers in transactions. Each of its statements changes a
-// row only if the claim still owns it.
-type transactor struct {
-	*Store
-	countsAttempts bool
-
-	before, after string // lock and record the message, around the handler
-	outside       string // set the tally and start a lease, outside the transaction
-}
-
-func newTransactor(s *Store, countsAttempts bool) *transactor {
-	const (
-		update = "UPDATE {table} {by key} SET "
-		owned  = " WHERE id = ? AND namespace = ? AND token = ? AND format = 1 AND state = "
-	)
-	done := fmt.Sprintf("fingerprint = ?, state = 'done', tally = 0, held_until = {now} + %d, purge_at = {max}(purge_at, {now} + %[1]d)", s.retention)
-	before, after := update+done+owned+"'open'", update+done+", token = 0"+owned+"'done'"
-	outside := update + "tally = ?, " + s.holdFor(0).text + owned + "'open'"
-	switch s.dialect {
-	case MySQL:
-		// DDL, even TRUNCATE, commits implicitly, so the row must not say done
-		// before the handler has succeeded. A claim's fingerprint is NULL, which
-		// lets the second statement see whether the first still stands.
-		before, after = update+"fingerprint = ?"+owned+"'open'", update+done+", token = 0"+owned+"'open' AND fingerprint IS NOT NULL"
-	case Postgres:
-		outside += " AND " + unsynced
-	}
-	return &transactor{s, countsAttempts, s.expand(before), s.expand(after), s.expand(outside)}
-}
-
-// stepTimeout bounds beginning and committing, and how long a transaction
-// outlives the caller's context.
-const stepTimeout = 15 * time.Second
-
-var errNotOwner = errors.New("the transaction does not hold the message's record")
-
-func (t *transactor) transact(ctx context.Context, claim handoff.Claim, work func(*sql.Tx) error) error {
-	conn, err := t.db.Conn(ctx)
-	if err != nil {
-		return handoff.StoreError{Err: wrap(err)}
-	}
-	defer conn.Close()
-
-	// Work that succeeds as the caller's context ends must still commit.
-	txCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	watchdog := time.AfterFunc(stepTimeout, cancel)
-	defer watchdog.Stop()
-
-	id, committed := []byte(short.Form(claim.ID)), false
-	if t.countsAttempts && claim.Token != 0 {
-		lease := setup.Millis(claim.Lease)
-		args := []any{claim.Deposit(), lease, lease + t.retention, id, t.namespace, claim.Token}
-		if _, err := conn.ExecContext(txCtx, t.outside, args...); err != nil {
-			return handoff.StoreError{Err: wrap(err)}
-		}
-		defer func() {
-			if !committed { // the lock is gone, and DeadLetter may need a lease; it can do without
-				_, _ = conn.ExecContext(txCtx, t.outside, args...)
-			}
-		}()
-	}
-
-	tx, err := t.begin(txCtx, conn)
-	if err != nil {
-		return handoff.StoreError{Err: wrap(err)}
-	}
-	defer func() {
-		if !committed {
-			watchdog.Reset(stepTimeout)
-			rollBack(conn, tx)
-		}
-	}()
-	mark := func(text string) error {
-		if claim.Token == 0 {
-			return nil
-		}
-		n, err := affected(tx.ExecContext(txCtx, text, []byte(claim.Fingerprint), id, t.namespace, claim.Token))
-		if err == nil && n != 1 {
-			err = errNotOwner
-		}
-		return err
-	}
-	if err := mark(t.before); err != nil {
-		return handoff.StoreError{Err: wrap(err)}
-	}
-
-	watchdog.Stop()
-	defer context.AfterFunc(ctx, func() { watchdog.Reset(stepTimeout) })()
-	start := time.Now()
-	if err := work(tx); err != nil {
-		return err
-	}
-	watchdog.Reset(stepTimeout)
-	// Marking again gives a long handler its whole retention. On MySQL it makes
-	// the record, and catches a rollback that the handler ignored, after which
-	// committing would do nothing and report success.
-	if t.dialect == MySQL || time.Since(start).Milliseconds() > t.retention/1000 {
-		err = mark(t.after)
-	}
-	if err == nil {
-		err = tx.Commit()
-	}
-	if committed = err == nil; !committed {
-		return wrap(fmt.Errorf("committing: %w", err))
-	}
-	return nil
-}
-
-// rollBack keeps the connection out of the pool unless the rollback itself ends
-// tx. Some drivers leave the transaction open after a failed commit, and the
-// next delivery on that connection would read its record as done.
-func rollBack(conn *sql.Conn, tx *sql.Tx) {
-	if tx.Rollback() != nil {
-		_ = conn.Raw(func(any) error { return driver.ErrBadConn })
-	}
-}
-
-func (s *Store) begin(ctx context.Context, conn *sql.Conn) (*sql.Tx, error) {
-	if s.dialect == SQLite {
-		// With no busy timeout, any reader could make the commit fail.
-		var timeout int
-		err := conn.QueryRowContext(ctx, "PRAGMA busy_timeout").Scan(&timeout)
-		if err == nil && timeout == 0 {
-			_, err = conn.ExecContext(ctx, "PRAGMA busy_timeout = 5000")
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-	return conn.BeginTx(ctx, &sql.TxOptions{Isolation: s.isolation})
+	panic(fmt.Sprintf("sqlstore: a transaction needs a Guard whose Store comes from sqlstore.New, or embeds such a *sqlstore.Store, and has %T", store))
 }

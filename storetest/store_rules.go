@@ -13,6 +13,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/short"
+	"github.com/idempotency/idempotency/internal/wiring"
 )
 
 // lookalikes are ids that collations, encodings, parsers and length limits confuse.
@@ -38,6 +39,9 @@ func (s subject) guard() idempotency.Guard[string] {
 var errHandler = errors.New("the handler failed")
 
 var storeRules = []rule{
+	{"claims are not hidden", func(s subject) {
+		s.ok("the store's type", wiring.CheckDecorator[idempotency.Store, idempotency.Claimer](s.store))
+	}},
 	{"only Remember records an id", func(s subject) {
 		s.wantSeen("a", false, "the store should be empty")
 		s.wantSeen("a", false, "Seen must not record")

@@ -17,8 +17,10 @@ import (
 // The rules on leases wait on the real clock, about a second in all.
 func Run(t *testing.T, newStore func(t *testing.T) idempotency.Store) {
 	t.Helper()
-	for _, r := range storeRules {
-		t.Run(r.name, func(t *testing.T) { r.check(subject{t: t, store: newStore(t)}) })
+	for i, r := range storeRules {
+		if !t.Run(r.name, func(t *testing.T) { r.check(subject{t: t, store: newStore(t)}) }) && i == 0 {
+			return // a guard would panic
+		}
 	}
 	t.Run("claims", func(t *testing.T) {
 		if _, ok := newStore(t).(idempotency.Claimer); !ok {

@@ -46,6 +46,10 @@ type neverForgets struct{ idempotency.InMemoryStore }
 
 func (*neverForgets) Forget(context.Context, string) error { return nil }
 
+type misspelt struct{ idempotency.InMemoryStore }
+
+func (*misspelt) Claim(context.Context, []idempotency.Claim) error { return nil }
+
 // tampering is a Claimer that spoils a record just before one kind of call.
 type tampering struct {
 	model.Claimer
@@ -102,6 +106,8 @@ func TestBrokenStoresFail(t *testing.T) {
 		fault, rule string
 		store       idempotency.Store
 	}{
+		{"embeds a Claimer as a Store", "claims are not hidden", struct{ idempotency.Store }{&model.Claimer{}}},
+		{"has the wrong Claim", "claims are not hidden", &misspelt{}},
 		{"ignores case", exact, rewrite(strings.ToLower)},
 		{"trims spaces", exact, rewrite(strings.TrimSpace)},
 		{"truncates", exact, rewrite(func(id string) string { return id[:min(len(id), 255)] })},

@@ -1,211 +1,258 @@
-// Package group lets concurrent callers share a round trip. No timer waits for
-// company: whoever arrives while one trip is on its way joins the next.
+// Package group makes calls to a store for many concurrent callers. A request is
+// sent at once while the client has room, and the overflow shares calls. One that
+// is overdue is sent again by itself, and the first answer counts.
 package group
 
 import (
 	"context"
+	"fmt"
 	"runtime"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/detach"
 )
 
-// MaxItems keeps a trip short, and within every database's limit on parameters.
+// MaxItems keeps a call short, and within every database's limit on parameters.
 const MaxItems = 500
 
-// Handing a trip to another goroutine doubles the time of a quick one. So on an idle
-// lane whose last trip was this quick, callers make their own, unless they are a crowd.
-const quickTrip = 2 * time.Millisecond
-
-// A steady flow of callers holds a trip back for so long at most, or until it has so
-// many items. More would gain little, and a yield waits behind every ready goroutine.
 const (
-	boarding = 100 * time.Microsecond
-	plenty   = 100
+	// A call costs about this much processor time, whatever it carries. A store that
+	// answers as quickly is kept busy by one call at a time, and more would only
+	// split the groups. So each such span of its latency allows one more.
+	callCost = 200 * time.Microsecond
+
+	// A call that takes this much longer than the quickest may be stuck, and is no
+	// reason to hold others back.
+	stuck = 20 * time.Millisecond
+
+	// An answer that is about to come is worth more than a prompt return.
+	leaveGrace = 50 * time.Millisecond
 )
 
-// A Lane makes one trip at a time, but goes on without one whose context has ended,
-// as some clients ignore theirs. It has a goroutine only while it has work.
-type Lane[T any] struct {
-	// Send makes a trip, and writes the answers into items.
+// A Sender has goroutines only while it has calls on their way. The store is never
+// called on a caller's goroutine, as some clients ignore their context.
+type Sender[T any] struct {
+	// Room returns how many calls the client can make at once.
+	Room func() int
+
+	// Overdue is when a request is sent again. It grows up to eightfold while the
+	// store is slow. A call is given up after six times as long.
+	Overdue time.Duration
+
+	mu      sync.Mutex
+	queue   []*call[T] // oldest first
+	running int        // calls, not counting those of single callers
+	singles chan struct{}
+	fastest time.Duration // since measured
+	slowest time.Duration // lately, with the time in the queue
+	since   time.Time
+}
+
+// A Method is one kind of call. Only requests to the same method share one.
+type Method[T any] struct {
+	// Send makes a call, and writes the answers into items.
 	Send func(ctx context.Context, items []T) error
 
-	// Timeout bounds a trip.
-	Timeout time.Duration
-
-	// Spare, if set, reports whether a second trip at a time is cheap. Callers too
-	// few to gain by sharing then pass each other on a side lane.
-	Spare func() bool
-
-	mu    sync.Mutex
-	queue []*trip[T]
-	shift *shift[T]
-	busy  bool
-	quick bool // the last trip was, and succeeded
-	size  int  // of the last trip: a guess at the next
-	crowd int  // the callers of a shared trip, less one for each trip since
-
-	side    *Lane[T]    // set once
-	passing atomic.Bool // a caller is on it
+	// Guarded by the sender's mutex.
+	open    *call[T] // takes more requests
+	running int      // calls that are not stuck
 }
 
-type trip[T any] struct {
-	values  context.Context // of the first caller
-	items   []T
-	callers int
-	err     error
-	done    chan struct{}   // nil if the one caller makes the trip itself
-	leave   <-chan struct{} // closed when that caller wants to go
+type call[T any] struct {
+	method   *Method[T]
+	values   context.Context // of the first caller
+	made     time.Time
+	requests []*request[T]
+	size     int
 
-	start time.Time
-	shift *shift[T]
+	items []T
+	err   error
+	done  chan struct{}
 }
 
-// Do sends up to MaxItems items, and overwrites them with their answers. If
-// mayLeave is set, it returns when ctx ends, with a channel that is closed when
-// the trip is over. A caller that makes its own trip returns when Send does, whose
-// context then ends just after ctx.
-func (l *Lane[T]) Do(ctx context.Context, items []T, mayLeave bool) (pending <-chan struct{}, err error) {
-	var leave <-chan struct{}
-	if mayLeave {
-		leave = ctx.Done()
-	}
-	l.mu.Lock()
-	if l.busy && l.crowd == 0 && l.Spare != nil && !l.passing.Load() && l.Spare() {
-		if l.side == nil {
-			l.side = &Lane[T]{Send: l.Send, Timeout: l.Timeout}
-		}
-		l.passing.Store(true)
-		defer l.passing.Store(false)
-		l.mu.Unlock()
-		return l.side.Do(ctx, items, mayLeave)
-	}
-	idle := !l.busy
-	l.busy = true
-	if idle && l.quick && l.crowd == 0 {
-		l.mu.Unlock()
-		return nil, l.alone(&trip[T]{values: ctx, items: items, leave: leave})
-	}
-	if n := len(l.queue); n == 0 || len(l.queue[n-1].items)+len(items) > MaxItems {
-		l.queue = append(l.queue, &trip[T]{values: ctx, items: make([]T, 0, max(l.size, len(items))), done: make(chan struct{})})
-	}
-	t := l.queue[len(l.queue)-1]
-	seat := len(t.items)
-	t.items, t.callers = append(t.items, items...), t.callers+1
-	l.mu.Unlock()
-	if idle {
-		go func() {
-			l.gather()
-			l.drive(l.next(false))
-		}()
-	}
-
-	select {
-	case <-leave:
-		return t.done, ctx.Err()
-	case <-t.done:
-	}
-	if t.err == nil {
-		copy(items, t.items[seat:])
-	}
-	return nil, t.err
+type request[T any] struct {
+	items  []T // nil once the caller has left
+	offset int // in the call's items
 }
 
-func (l *Lane[T]) alone(t *trip[T]) error {
-	ctx, quick := l.begin(t), false
-	// Some clients heed a deadline and no other end of their context.
-	if deadline, ok := t.values.Deadline(); ok && t.leave != nil && deadline.Sub(t.start) < l.Timeout {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline.Add(leaveGrace))
-		defer cancel()
-	}
-	defer func() {
-		if l.end(t.shift) != nil {
-			if next := l.next(quick); next != nil {
-				go l.drive(next)
+// Do sends up to MaxItems items, and overwrites them with their answers. It returns
+// soon after ctx ends. Unless settled, a request may still be on its way.
+func (s *Sender[T]) Do(ctx context.Context, m *Method[T], items []T) (settled bool, err error) {
+	r := &request[T]{items: items}
+	c, overdue := s.enqueue(ctx, m, r)
+	timer := time.NewTimer(overdue)
+	defer timer.Stop()
+	var second <-chan error
+	var copies []T
+	for first, left := c.done, ctx.Done(); first != nil || second != nil; {
+		select {
+		case <-first:
+			if first, err = nil, c.err; err == nil {
+				copy(items, c.items[r.offset:])
+				return copies == nil, nil
 			}
+		case err = <-second:
+			if second = nil; err == nil {
+				s.leave(r)
+				copy(items, copies)
+				return false, nil
+			}
+		case <-left:
+			left = nil
+			timer.Reset(leaveGrace)
+		case <-timer.C:
+			if copies != nil || ctx.Err() != nil {
+				s.leave(r)
+				return false, noAnswer(ctx)
+			}
+			again, cancel := context.WithCancel(context.WithValue(ctx, resentKey{}, true))
+			defer cancel()
+			copies = slices.Clone(items)
+			second = detach.Go(func() error { return s.Single(again, m, copies) })
+			timer.Reset(s.timeout(overdue))
 		}
-	}()
-	err := l.Send(ctx, t.items)
-	quick = t.wasQuick(err)
+	}
+	return false, err
+}
+
+func noAnswer(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return fmt.Errorf("the store did not answer: %w", ctx.Err())
+	}
+	return fmt.Errorf("the store did not answer: %w", context.DeadlineExceeded)
+}
+
+type resentKey struct{}
+
+// Resent reports whether a call repeats one that is overdue. The connections that
+// have lain idle may then be dead too.
+func Resent(ctx context.Context) bool { return ctx.Value(resentKey{}) != nil }
+
+// Single is Do for items that may be stuck, and must hold up nobody else's.
+func (s *Sender[T]) Single(ctx context.Context, m *Method[T], items []T) error {
+	s.mu.Lock()
+	if s.singles == nil {
+		s.singles = make(chan struct{}, s.Room())
+	}
+	s.mu.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, s.Timeout())
+	defer cancel()
+	select {
+	case s.singles <- struct{}{}:
+		defer func() { <-s.singles }()
+	case <-ctx.Done():
+		return noAnswer(ctx)
+	}
+	copies := slices.Clone(items)
+	err := send(ctx, m, copies)
+	if err == nil {
+		copy(items, copies)
+	}
 	return err
 }
 
-func (t *trip[T]) wasQuick(err error) bool {
-	return err == nil && time.Since(t.start) < quickTrip
-}
-
-// drive makes trips, from t on, until none is queued.
-func (l *Lane[T]) drive(t *trip[T]) {
-	for t != nil {
-		t = l.make(t)
+// send returns when ctx ends, even if the client does not.
+func send[T any](ctx context.Context, m *Method[T], items []T) error {
+	select {
+	case err := <-detach.Go(func() error { return m.Send(ctx, items) }):
+		return err
+	case <-ctx.Done():
+		return noAnswer(ctx)
 	}
 }
 
-// make makes a trip and returns the next, unless it took too long.
-func (l *Lane[T]) make(t *trip[T]) *trip[T] {
-	err := l.Send(l.begin(t), t.items)
-	if l.end(t.shift) == nil {
-		return nil
-	}
-	quick := t.wasQuick(err)
-	if t.err = err; t.callers > 2 {
-		close(t.done)
-		l.gather()
-	} else {
-		defer close(t.done) // once the lane is idle, so that they can make their own trips
-	}
-	return l.next(quick)
+// Timeout returns how long a call that starts now may take.
+func (s *Sender[T]) Timeout() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.timeout(s.overdue())
 }
 
-// gather yields for as long as callers keep boarding. The end of a trip wakes all of
-// its own at once, and the first to come back should not leave without the rest.
-func (l *Lane[T]) gather() {
-	for start, before := time.Now(), -1; time.Since(start) < boarding; runtime.Gosched() {
-		aboard := l.aboard()
-		if aboard == before || aboard >= plenty {
-			return
+func (s *Sender[T]) overdue() time.Duration { return min(max(2*s.slowest, s.Overdue), 8*s.Overdue) }
+
+func (s *Sender[T]) timeout(overdue time.Duration) time.Duration {
+	return 6 * min(overdue, 4*s.Overdue)
+}
+
+func (s *Sender[T]) enqueue(ctx context.Context, m *Method[T], r *request[T]) (_ *call[T], overdue time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if m.open == nil || m.open.size+len(r.items) > MaxItems {
+		m.open = &call[T]{method: m, values: ctx, made: time.Now(), done: make(chan struct{})}
+		s.queue = append(s.queue, m.open)
+		s.dispatch()
+	}
+	m.open.requests, m.open.size = append(m.open.requests, r), m.open.size+len(r.items)
+	return m.open, s.overdue()
+}
+
+func (s *Sender[T]) leave(r *request[T]) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r.items = nil
+}
+
+// dispatch starts the queued calls that there is room for.
+func (s *Sender[T]) dispatch() {
+	s.queue = slices.DeleteFunc(s.queue, func(c *call[T]) bool {
+		if c.method.running > int(s.fastest/callCost) || s.running > 0 && s.running >= s.Room() {
+			return false
 		}
-		before = aboard
-	}
+		c.method.running++
+		s.running++
+		go s.run(c)
+		return true
+	})
 }
 
-// aboard returns the number of items on the next trip.
-func (l *Lane[T]) aboard() int {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if len(l.queue) == 0 {
-		return 0
+func (s *Sender[T]) run(c *call[T]) {
+	s.gather(c)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.values), s.timeout(s.overdue()))
+	defer cancel()
+	makeWay := sync.OnceFunc(func() { c.method.running-- })
+	defer time.AfterFunc(2*s.fastest+stuck, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		makeWay()
+		s.dispatch()
+	}).Stop()
+	s.mu.Unlock()
+
+	start := time.Now()
+	if len(c.items) > 0 {
+		c.err = send(ctx, c.method, c.items)
 	}
-	return len(l.queue[0].items)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.err == nil && len(c.items) > 0 && (time.Since(start) < s.fastest || time.Since(s.since) > time.Minute) {
+		s.fastest, s.since = time.Since(start), start
+	}
+	s.slowest = max(time.Since(c.made), s.slowest-s.slowest/8)
+	s.running--
+	makeWay()
+	s.dispatch()
+	close(c.done)
 }
 
-// fail ends a trip that timed out, and the queue behind it: each of those could
-// take as long, and no caller should wait for the sum.
-func (l *Lane[T]) fail(t *trip[T], err error) {
-	l.mu.Lock()
-	queue := l.queue
-	l.queue = nil
-	l.mu.Unlock()
-	for _, t := range append(queue, t) {
-		t.err = err
-		close(t.done)
+// gather closes a call to more requests, and returns with the mutex held. It first
+// yields while they keep coming: the end of a call wakes all its callers at once,
+// and the first to come back should not leave without the rest.
+func (s *Sender[T]) gather(c *call[T]) {
+	s.mu.Lock()
+	for before := 0; c.size > before && c.size < MaxItems/5; {
+		before = c.size
+		s.mu.Unlock()
+		runtime.Gosched()
+		s.mu.Lock()
 	}
-}
-
-// next takes a trip off the queue, or leaves the lane idle.
-func (l *Lane[T]) next(quick bool) *trip[T] {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.crowd = max(l.crowd-1, 0)
-	if l.quick, l.busy = quick, len(l.queue) > 0; !l.busy {
-		return nil
+	if c.method.open == c {
+		c.method.open = nil
 	}
-	t := l.queue[0]
-	l.queue[0] = nil
-	if t.callers > 1 {
-		l.crowd = max(l.crowd, t.callers)
+	c.items = make([]T, 0, c.size)
+	for _, r := range c.requests {
+		r.offset, c.items = len(c.items), append(c.items, r.items...)
 	}
-	l.queue, l.size = l.queue[1:], len(t.items)
-	return t
 }

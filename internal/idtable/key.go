@@ -25,10 +25,9 @@ const (
 type Key struct {
 	Hash uint64 // seeded per process
 
-	form   uint8
-	sink   uint8     // keeps reads that only fill the cache
-	text   string    // the rest of text
-	packed [3]uint64 // and of any other form
+	words [(short.Verbatim - 8) / 8]uint64 // the rest; a copy, so that an id can live on its caller's stack
+	form  uint8
+	sink  uint8 // keeps reads that only fill the cache
 }
 
 var (
@@ -45,7 +44,7 @@ func (k *Key) Set(id string) {
 		k.Hash = scramble(w0) ^ others // first, as the lookup waits for it
 		w1, bad1 := pack(uint64(le.Uint32(b[19:]))|uint64(le.Uint32(b[24:]))<<32, le.Uint64(b[28:]))
 		if bad0|bad1 == 0 {
-			k.form, k.packed[0] = formUUID, w1
+			k.form, k.words[0] = formUUID, w1
 			return
 		}
 	}
@@ -58,7 +57,7 @@ func (k *Key) setOther(id string) {
 	case len(b) < 8:
 		var first [8]byte
 		copy(first[:], b)
-		k.form, k.Hash, k.text = uint8(len(b)), scramble(le.Uint64(first[:])), ""
+		k.form, k.Hash = uint8(len(b)), scramble(le.Uint64(first[:]))
 		return
 	case len(b) == 64:
 		w0, bad0 := pack(le.Uint64(b), le.Uint64(b[8:]))
@@ -66,7 +65,7 @@ func (k *Key) setOther(id string) {
 		w2, bad2 := pack(le.Uint64(b[32:]), le.Uint64(b[40:]))
 		w3, bad3 := pack(le.Uint64(b[48:]), le.Uint64(b[56:]))
 		if bad0|bad1|bad2|bad3 == 0 {
-			k.packed[0], k.packed[1], k.packed[2] = w1, w2, w3
+			k.words[0], k.words[1], k.words[2] = w1, w2, w3
 			k.form, k.Hash = formHex, scramble(w0)^maphash.String(seed, id[16:])
 			return
 		}
@@ -74,7 +73,8 @@ func (k *Key) setOther(id string) {
 		k.setDigest(id)
 		return
 	}
-	k.form, k.Hash, k.text = uint8(len(b)), scramble(le.Uint64(b))^maphash.String(seed, id[8:]), id[8:]
+	k.form, k.Hash = uint8(len(b)), scramble(le.Uint64(b))^maphash.String(seed, id[8:])
+	copy(k.bytes(), id[8:])
 }
 
 // setDigest goes through a buffer because converting a long string allocates.
@@ -87,17 +87,14 @@ func (k *Key) setDigest(id string) {
 		id = id[n:]
 	}
 	sum := h.Sum(buf[:0])
-	k.packed = [...]uint64{le.Uint64(sum[8:]), le.Uint64(sum[16:]), le.Uint64(sum[24:])}
+	copy(k.bytes(), sum[8:])
 	k.form, k.Hash = formSHA256, scramble(le.Uint64(sum))^maphash.Bytes(seed, sum[8:])
 }
 
 // rest is valid while k is unchanged.
-func (k *Key) rest() string {
-	if k.form < formUUID {
-		return k.text
-	}
-	return unsafe.String((*byte)(unsafe.Pointer(&k.packed)), restSize(k.form))
-}
+func (k *Key) rest() string { return unsafe.String(&k.bytes()[0], restSize(k.form)) }
+
+func (k *Key) bytes() []byte { return (*[short.Verbatim - 8]byte)(unsafe.Pointer(&k.words))[:] }
 
 func restSize(form uint8) int {
 	switch form {

@@ -47,7 +47,7 @@ type queued struct {
 
 // A Place is where an entry is, while the set's Epoch lasts: its group, its slot
 // in 3 bits, a bit for being in the old table, and 5 for its turn in the queue.
-type Place uint64
+type Place uint32
 
 func place(group, slot uint) Place { return Place(group)<<9 | Place(slot)<<6 }
 
@@ -68,7 +68,7 @@ func (s *Set) Find(k *Key, want Rank) (Place, Rank) {
 	for t, which := &s.table, Place(0); t != nil; t, which = t.old, inOld {
 		for g := t.home(k.Hash); ; {
 			for m := matches(t.tags[g], tag(k.Hash)); m != 0; m &= m - 1 {
-				ranks, entries := &t.ranks[g], t.entries.of(g)
+				ranks, entries := &t.ranks[g], &t.entries[g]
 				// These addresses do not depend on the tags, so a processor that
 				// expects a match fetches them while it waits for the tags.
 				k.sink = uint8(entries[0].hash+entries[3].hash+entries[6].hash) + ranks[0]
@@ -80,7 +80,7 @@ func (s *Set) Find(k *Key, want Rank) (Place, Rank) {
 				if e.hash != k.Hash || min(r&^inArena, Done)&want == 0 {
 					continue
 				}
-				if r < inArena && e.word == k.packed[0] && k.form == formUUID || r >= inArena && t.arena.holds(ref(e.word), k) {
+				if r < inArena && e.word == k.words[0] && k.form == formUUID || r >= inArena && t.arena.holds(ref(e.word), k) {
 					return p, r &^ inArena
 				}
 			}
@@ -98,18 +98,11 @@ func (s *Set) Find(k *Key, want Rank) (Place, Rank) {
 // Len returns the number of entries.
 func (s *Set) Len() int { return s.live }
 
-// Prefetch starts to load the tags that Find will read for k.
-func (s *Set) Prefetch(k *Key) {
-	if t := &s.table; len(t.tags) > 0 {
-		k.sink = uint8(t.tags[t.home(k.Hash)])
-	}
-}
-
 // Value returns an entry's value, which is valid until the set changes.
 func (s *Set) Value(p Place) []byte {
 	s.flush()
 	if t, g, slot := s.at(p); t.ranks[g][slot] >= inArena {
-		return t.arena.value(ref(t.entries.of(g)[slot].word))
+		return t.arena.value(ref(t.entries[g][slot].word))
 	}
 	return nil
 }
@@ -121,7 +114,7 @@ func (s *Set) Add(k *Key, r Rank, value string) Place {
 	}
 	s.room--
 	s.live++
-	t, e := &s.table, entry{k.Hash, k.packed[0]}
+	t, e := &s.table, entry{k.Hash, k.words[0]}
 	if k.form != formUUID || value != "" {
 		e.word, r = uint64(t.arena.add(k, value)), r|inArena
 	}
@@ -131,7 +124,7 @@ func (s *Set) Add(k *Key, r Rank, value string) Place {
 	}
 	slot := reserve(&t.tags[g], e.hash)
 	if s.queue == nil {
-		t.entries.of(g)[slot], t.ranks[g][slot] = e, r
+		t.entries[g][slot], t.ranks[g][slot] = e, r
 		return place(g, slot)
 	}
 	if int(s.queued) == len(s.queue) {
@@ -156,7 +149,7 @@ func (s *Set) flush() {
 	for i := range s.queued {
 		q := &s.queue[i]
 		t, g, slot := s.at(q.place)
-		t.entries.of(g)[slot], t.ranks[g][slot] = q.entry, q.rank
+		t.entries[g][slot], t.ranks[g][slot] = q.entry, q.rank
 	}
 	s.queued = 0
 }

@@ -9,7 +9,7 @@ type table struct {
 	// by hash, for the entries that spilled past the group.
 	tags    []uint64
 	ranks   [][8]Rank // 0 if the slot is free, or its entry is in the queue
-	entries pages
+	entries [][slots]entry
 	arena   *arena
 
 	old    *table // one that is being emptied into this one
@@ -32,7 +32,7 @@ const (
 )
 
 func newTable(groups int, a *arena) table {
-	t := table{tags: make([]uint64, groups), ranks: make([][8]Rank, groups), entries: newPages(groups), arena: a}
+	t := table{tags: make([]uint64, groups), ranks: make([][8]Rank, groups), entries: make([][slots]entry, groups), arena: a}
 	clear(t.tags) // a fresh page that is read before it is written faults twice
 	return t
 }
@@ -90,7 +90,7 @@ func reserve(tags *uint64, hash uint64) uint {
 // free empties a slot.
 func (t *table) free(group, slot uint) {
 	if t.ranks[group][slot]&inArena != 0 {
-		t.arena.release(ref(t.entries.of(group)[slot].word))
+		t.arena.release(ref(t.entries[group][slot].word))
 	}
 	t.ranks[group][slot] = 0
 	t.tags[group] &^= 0xff << (slot * 8)
@@ -102,7 +102,7 @@ func (t *table) take(n int) {
 	old, from := t.old, int(t.moved)
 	end := from + min(n, len(old.tags)-from)
 	for ; from < end; from++ {
-		tags, ranks, entries := &old.tags[from], &old.ranks[from], old.entries.of(uint(from))
+		tags, ranks, entries := &old.tags[from], &old.ranks[from], &old.entries[from]
 		for used := ^matches(*tags, 0) & highs; used != 0; used &= used - 1 {
 			e, r := entries[first(used)], ranks[first(used)]
 			if t.arena != old.arena && r&inArena != 0 {
@@ -113,12 +113,11 @@ func (t *table) take(n int) {
 				g = t.spill(g, e.hash)
 			}
 			slot := reserve(&t.tags[g], e.hash)
-			t.entries.of(g)[slot], t.ranks[g][slot] = e, r
+			t.entries[g][slot], t.ranks[g][slot] = e, r
 		}
 		*tags, *ranks = *tags&(0xff<<56), [8]Rank{}
 	}
 	if t.moved = int32(end); end == len(old.tags) {
-		old.entries.recycle()
 		t.old = nil
 	}
 }
@@ -136,7 +135,7 @@ func (t *table) lower(above, n Rank, removeRest bool) (removed int) {
 		higher := (all&^highs + uint64(MaxRank-above)*ones) & highs
 		gone := (all&^highs + uint64(MaxRank-Running)*ones) & removing &^ higher
 		for refs := gone & all; refs != 0; refs &= refs - 1 {
-			t.arena.release(ref(t.entries.of(uint(g))[first(refs)].word))
+			t.arena.release(ref(t.entries[g][first(refs)].word))
 		}
 		gone >>= 7
 		removed += int(gone * ones >> 56)

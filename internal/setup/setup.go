@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -77,16 +78,26 @@ var redactions = []struct {
 	{regexp.MustCompile(`(?is)(://[^:/@\s]*:).*(@)|(\b[\w.-]+:)\S*(@(?:tcp|unix)\()|(password\s*=\s*)(?:'[^']*'|[^\s&]*)`), "$1$3${5}xxxxx$2$4"},
 }
 
-// Wrap prefixes err with a package's name, and hides any password in its text.
-func Wrap(pkg string, err error) error {
+// Wrap prefixes err with a package's name, and hides any password in its text. Where
+// that quotes the id of one of the claims, the id stays as it is.
+func Wrap(pkg string, err error, claims ...idempotency.Claim) error {
 	if err == nil {
 		return nil
 	}
-	text := err.Error()
+	var hide, restore []string
+	for _, c := range claims {
+		id := short.Form(c.ID)
+		for _, quoted := range [...]string{strconv.Quote(id)[1:], id + `"`, id + "'"} {
+			if mark := "\x00" + strconv.Itoa(len(hide)) + "\x00"; strings.ContainsAny(id, ":=") {
+				hide, restore = append(hide, quoted, mark), append(restore, mark, quoted)
+			}
+		}
+	}
+	text := strings.NewReplacer(hide...).Replace(err.Error())
 	for _, r := range redactions {
 		text = r.quotation.ReplaceAllString(text, r.with)
 	}
-	return &redacted{pkg + ": " + text, err}
+	return &redacted{pkg + ": " + strings.NewReplacer(restore...).Replace(text), err}
 }
 
 type redacted struct {

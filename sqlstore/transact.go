@@ -1,0 +1,246 @@
+package sqlstore
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/backoff"
+	"github.com/idempotency/idempotency/internal/detach"
+	"github.com/idempotency/idempotency/internal/ledger"
+	"github.com/idempotency/idempotency/internal/remote"
+	"github.com/idempotency/idempotency/internal/setup"
+)
+
+// transactions is the store as a guard sees it under WrapIn: a [remote.Transactor].
+//
+// Claims are made outside the transaction, which as a rule holds no lock of ours while
+// its handler runs. It writes the records last, and commits only if none was done
+// already. So however leases lapse, the first commit wins.
+type transactions[T any] struct {
+	idempotency.Claimer // the user's, which may decorate store
+	store               *Store
+	transactor          Transactor[T]
+	handler             any
+}
+
+func (t *transactions[T]) Wrapped() (store, handler any) { return t.Claimer, t.handler }
+
+// current returns the transaction that Transact gave a handler's context.
+func (t *transactions[T]) current(ctx context.Context) T { return *ctx.Value(t).(*T) }
+
+// Renew writes heartbeats. It does not matter to a transaction whether it is still the owner.
+func (t *transactions[T]) Renew(ctx context.Context, claims []idempotency.Claim, lease time.Duration) error {
+	rs := requests(claims)
+	for _, r := range rs {
+		r.State = idempotency.Acquired
+	}
+	_, beats := heartbeatsOf(rs, tokenOf)
+	return wrap(t.store.store(heartbeats, setup.Millis(lease)).record(ctx, beats))
+}
+
+var (
+	errSuperseded = errors.New("another worker has taken over or finished the message")
+	errPanicked   = errors.New("the handler panicked")
+	errNoAnswer   = fmt.Errorf("no connection was free, or the database did not answer: %w", context.DeadlineExceeded)
+	errEnded      = fmt.Errorf("%w: sqlstore: %w; leave commit and rollback to the wrapper, and return every error", idempotency.ErrPoison, ledger.ErrTxEnded)
+)
+
+// A recordError is a failure of our own statements in the transaction.
+type recordError struct{ error }
+
+func (e recordError) Unwrap() error { return e.error }
+
+func trouble(err error) error { return &remote.Trouble{Err: wrap(err)} }
+
+// Transact takes the driver's steps on other goroutines, since some drivers ignore
+// their context.
+func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction, handler func(context.Context) error) (err error) {
+	claims := make([]idempotency.Claim, len(want.Claims))
+	for i, c := range want.Claims {
+		claims[i] = idempotency.Claim{ID: c.ID, Token: c.Token, Fingerprint: c.Fingerprint}
+	}
+	rs := requests(claims)
+
+	// The transaction outlives a cancellation, and a deadline by one lease.
+	txCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	if deadline, ok := ctx.Deadline(); ok {
+		defer time.AfterFunc(time.Until(deadline.Add(want.Lease)), cancel).Stop()
+	}
+	var tx T
+	begun := detach.Go(func() (err error) {
+		tx, err = t.begin(txCtx, rs, want.Lock)
+		return err
+	})
+	select {
+	case err = <-begun:
+		if err != nil {
+			cancel()
+			return err
+		}
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-time.After(want.Timeout):
+		err = errNoAnswer
+		go t.store.closeIdle()
+	}
+	if err != nil {
+		cancel()
+		detach.Go(func() error {
+			if <-begun != nil {
+				return nil
+			}
+			return t.transactor.Rollback(txCtx, tx)
+		})
+		return trouble(err)
+	}
+
+	failure := errPanicked
+	defer func() {
+		limit, interrupted := max(want.Timeout, want.Lease), ctx.Err() != nil
+		select {
+		case err = <-detach.Go(func() error {
+			defer cancel()
+			defer time.AfterFunc(limit, cancel).Stop()
+			return t.end(txCtx, tx, rs, failure, interrupted)
+		}):
+		case <-ledger.Overtime(ctx, time.Now()):
+			err = cmp.Or(failure, trouble(ledger.ErrOvertime))
+		case <-time.After(limit + limit/8):
+			err = &remote.Trouble{Err: cmp.Or(failure, wrap(errNoAnswer)), Disconnected: failure != nil}
+		}
+	}()
+	failure = handler(context.WithValue(ctx, t, &tx))
+	return nil
+}
+
+// begin takes SQLite's one write lock at once, as a transaction that has read cannot wait for it.
+func (t *transactions[T]) begin(ctx context.Context, rs []*request, lock bool) (T, error) {
+	tx, err := t.transactor.Begin(ctx, &sql.TxOptions{Isolation: t.store.isolation})
+	if err != nil {
+		if causeOf(err) == disconnected {
+			t.store.closeIdle()
+		}
+		return tx, trouble(err)
+	}
+	err = t.execAll(ctx, tx, t.store.dialect.begin)
+	if err == nil && len(rs) > 0 && (lock || t.store.dialect.embedded) {
+		err = t.changeAll(ctx, tx, rs, t.store.inTx(rs, stmt("held_until = held_until + 1")).then(stillOwned(rs)))
+	}
+	if err != nil {
+		return tx, t.rollBack(ctx, tx, rs, recordError{err}, false)
+	}
+	return tx, nil
+}
+
+func (s *Store) inTx(rs []*request, set statement) statement {
+	return stmt("UPDATE {table} {by key} SET").then(set).then(stmt("WHERE")).then(these(s.namespace, rs))
+}
+
+// markDone is the usual dialect.commit.
+func (s *Store) markDone(rs []*request) statement {
+	return s.inTx(rs, stmt(nowDone+", held_until = {now} + ?, purge_at = {max}(purge_at, {now} + ?), fingerprint =", s.retention, s.retention).
+		then(perID(rs, func(r *request) []byte { return []byte(r.Fingerprint) }))).then(stmt("AND " + isOpen))
+}
+
+func (t *transactions[T]) execAll(ctx context.Context, tx T, statements []string) error {
+	for _, text := range statements {
+		if _, err := t.transactor.Exec(ctx, tx, text); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *transactions[T]) changeAll(ctx context.Context, tx T, rs []*request, st statement) error {
+	text, _ := t.store.render(st, false)
+	n, err := t.transactor.Exec(ctx, tx, text)
+	if err == nil && n != int64(len(rs)) {
+		return errSuperseded
+	}
+	return err
+}
+
+// record also proves that the transaction still stands, or it would commit alone.
+func (t *transactions[T]) record(ctx context.Context, tx T, rs []*request) (err error) {
+	d := t.store.dialect
+	if len(rs) == 0 || !d.commitChecks {
+		err = t.execAll(ctx, tx, d.standing)
+	}
+	if len(rs) > 0 && err == nil {
+		err = t.changeAll(ctx, tx, rs, d.commit(t.store, rs))
+	}
+	return err
+}
+
+// end commits unless the handler has failed. An interrupted one's context had ended.
+func (t *transactions[T]) end(ctx context.Context, tx T, rs []*request, failure error, interrupted bool) error {
+	if failure != nil {
+		return t.rollBack(ctx, tx, rs, failure, interrupted)
+	} else if err := t.record(ctx, tx, rs); err != nil {
+		return t.rollBack(ctx, tx, rs, recordError{err}, interrupted)
+	}
+	switch err := t.transactor.Commit(ctx, tx); {
+	case err == nil:
+		return nil
+	case causeOf(err) != 0: // if it did commit, asking again finds the records
+		return trouble(fmt.Errorf("committing: %w", err))
+	default:
+		return wrap(fmt.Errorf("committing: %w", err))
+	}
+}
+
+// rollBack returns the failure as whatever it turns out to be: the handler's, the
+// database's or the set-up's.
+func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, failure error, interrupted bool) error {
+	d, why, ours := t.store.dialect, causeOf(failure), errors.As(failure, new(recordError))
+	var standing cause
+	if why == readOnly {
+		_ = t.execAll(ctx, tx, []string{d.hangUp})
+		defer t.store.closeIdle()
+	} else if errors.Is(failure, errSuperseded) || !ours && why == 0 && !d.errorsAbort {
+		standing = causeOf(t.execAll(ctx, tx, d.standing))
+	}
+	after := causeOf(t.transactor.Rollback(ctx, tx))
+	if ours {
+		failure = wrap(failure)
+	}
+	switch {
+	case ctx.Err() == nil && (standing == ended || after == ended || ours && why == ended):
+		return fmt.Errorf("%w: %w", errEnded, failure)
+	case why == contended, why == locked, why == readOnly, ours && ctx.Err() != nil:
+		return &remote.Trouble{Err: failure}
+	case !ours && interrupted: // which is how some drivers lose a connection
+		return failure
+	case standing == disconnected, after == disconnected, ours && why == disconnected:
+		return &remote.Trouble{Err: failure, Disconnected: true}
+	case !ours:
+		return failure
+	case why == aborted:
+		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
+	case errors.Is(failure, errSuperseded):
+		if t.store.read(ctx, rs, "") != nil || len(filter(rs, (*request).owned)) < len(rs) {
+			return &remote.Trouble{Err: failure}
+		}
+		failure = errors.New("sqlstore: the claims are not in its table")
+	}
+	return fmt.Errorf("%w: the transaction was rolled back, as it could not write the record; it must be on the store's own database, with the right to write there: %w",
+		idempotency.ErrUnavailable, failure)
+}
+
+// rehearse sends the statements of a transaction, and rolls it back.
+func (t *transactions[T]) rehearse(ctx context.Context, rs []*request) error {
+	for patience := (backoff.Timer{Limit: 10 * time.Second}); ; {
+		tx, err := t.begin(ctx, rs, true)
+		if err == nil {
+			err = errors.Join(t.record(ctx, tx, rs), t.transactor.Rollback(ctx, tx))
+		}
+		if why := causeOf(err); why != contended && why != disconnected || !patience.Sleep(ctx) {
+			return err
+		}
+	}
+}

@@ -1,0 +1,96 @@
+package sqlstore
+
+import (
+	"context"
+	"database/sql"
+)
+
+// Pgx adapts a *pgxpool.Pool. Give the store the same pool, through pgx's
+// stdlib.OpenDBFromPool. The type parameters, which Go infers, spare this module
+// the import.
+func Pgx[P interface {
+	Begin(context.Context) (T, error)
+}, T pgxTx[R], R interface{ RowsAffected() int64 }](pool P) Transactor[T] {
+	if _, ok := any(pool).(T); ok {
+		panic("sqlstore: Pgx got a transaction, inside which nothing really commits; pass the pool")
+	}
+	return pgxPool[T, R](pool.Begin)
+}
+
+type pgxTx[R any] interface {
+	Exec(context.Context, string, ...any) (R, error)
+	Commit(context.Context) error
+	Rollback(context.Context) error
+}
+
+type pgxPool[T pgxTx[R], R interface{ RowsAffected() int64 }] func(context.Context) (T, error)
+
+func (begin pgxPool[T, R]) Begin(ctx context.Context, opts *sql.TxOptions) (T, error) {
+	tx, err := begin(ctx)
+	if level := opts.Isolation; err == nil && level != sql.LevelDefault {
+		if level == sql.LevelSnapshot {
+			level = sql.LevelRepeatableRead
+		}
+		if _, err = tx.Exec(ctx, "SET TRANSACTION ISOLATION LEVEL "+level.String()); err != nil {
+			_ = tx.Rollback(ctx)
+		}
+	}
+	return tx, err
+}
+
+func (pgxPool[T, R]) Exec(ctx context.Context, tx T, query string) (int64, error) {
+	result, err := tx.Exec(ctx, query)
+	return result.RowsAffected(), err
+}
+
+func (pgxPool[T, R]) Commit(ctx context.Context, tx T) error   { return tx.Commit(ctx) }
+func (pgxPool[T, R]) Rollback(ctx context.Context, tx T) error { return tx.Rollback(ctx) }
+
+// ownDB is the Transactor of the store's own pool.
+type ownDB struct{ table *table }
+
+type ownTx struct {
+	*sql.Tx
+	conn *sql.Conn
+}
+
+func onOwnTx[M any](handler func(context.Context, *sql.Tx, M) error) func(context.Context, ownTx, M) error {
+	return func(ctx context.Context, tx ownTx, m M) error { return handler(ctx, tx.Tx, m) }
+}
+
+func (o ownDB) Begin(ctx context.Context, opts *sql.TxOptions) (tx ownTx, err error) {
+	if tx.conn, err = o.table.db.Conn(ctx); err != nil {
+		return tx, err
+	}
+	if o.table.dialect.embedded { // with no busy timeout, any reader could make the commit fail
+		var timeout int
+		if err = tx.conn.QueryRowContext(ctx, "PRAGMA busy_timeout").Scan(&timeout); err == nil && timeout == 0 {
+			_, err = tx.conn.ExecContext(ctx, "PRAGMA busy_timeout = 5000")
+		}
+	}
+	if err == nil {
+		tx.Tx, err = tx.conn.BeginTx(ctx, opts)
+	}
+	if err != nil {
+		_ = tx.conn.Close()
+	}
+	return tx, err
+}
+
+func (ownDB) Exec(ctx context.Context, tx ownTx, query string) (int64, error) {
+	return affected(tx.ExecContext(ctx, query))
+}
+
+func (ownDB) Commit(_ context.Context, tx ownTx) error   { return tx.release(tx.Tx.Commit()) }
+func (ownDB) Rollback(_ context.Context, tx ownTx) error { return tx.release(tx.Tx.Rollback()) }
+
+// release keeps the connection out of the pool unless its transaction ended well. Some
+// drivers leave one open after a failed commit, and the next delivery on that
+// connection would read its record as done.
+func (tx ownTx) release(err error) error {
+	if err != nil {
+		discard(tx.conn)
+	}
+	_ = tx.conn.Close()
+	return err
+}
