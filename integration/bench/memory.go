@@ -118,6 +118,8 @@ func guardedRows() []row {
 	for _, size := range []int{10, 1000, 100_000} {
 		rows = append(rows, guarded(fmt.Sprint("WrapBatch of ", size), guard{}, func(g guard, ids []string) float64 {
 			return deliverBatches(whole(g.WrapBatch(succeedAll)), ids, size)
+		}), guarded(fmt.Sprint("WrapEach of ", size), guard{}, func(g guard, ids []string) float64 {
+			return deliverBatches(each(g.WrapEach(succeedEach)), ids, size)
 		}))
 	}
 	return rows

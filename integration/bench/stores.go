@@ -19,6 +19,14 @@ func nap(_ context.Context, m envelope) error {
 
 func napAndFail(ctx context.Context, m envelope) error { return errors.Join(nap(ctx, m), errFailed) }
 
+func napEach(ctx context.Context, ms []envelope) []error {
+	errs := make([]error, len(ms))
+	for i, m := range ms {
+		errs[i] = nap(ctx, m)
+	}
+	return errs
+}
+
 // versus compares Wrap with check-then-record.
 func (b backend) versus(work string, l load, h handler, a aim) contest {
 	ours := l.on(func() consumer { return singly(idempotency.Wrap(b.store(), h)) })
@@ -30,8 +38,11 @@ func (b backend) versus(work string, l load, h handler, a aim) contest {
 
 func distanceContests() (contests []contest) {
 	for _, b := range []backend{redisBackend, postgres.backend(), mariaDB.backend()} {
-		contests = append(contests,
-			b.versus("", load{1, 1, newIDs}, nap, aim{target: 0.9, goal: 1}),
+		lone, tens := b.versus("", load{1, 1, newIDs}, nap, aim{target: 0.9, goal: 1}), load{1, 10, newIDs}
+		lone.rows = append(lone.rows, row{b.name + ", WrapEach, " + tens.String(), aim{}, tens.on(func() consumer {
+			return each(guard{Store: b.store()}.WrapEach(napEach))
+		})})
+		contests = append(contests, lone,
 			b.versus("", load{6, 1, newIDs}, nap, aim{target: 0.85, goal: 1}),
 			b.versus("", load{16, 1, newIDs}, nap, aim{target: 0.85, goal: 1}),
 			b.versus("", load{256, 1, newIDs}, nap, aim{target: 4, goal: 10}),

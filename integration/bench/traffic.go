@@ -49,6 +49,12 @@ func succeed(context.Context, envelope) error { return nil }
 
 func succeedAll(_ context.Context, ms []envelope) (int, error) { return len(ms), nil }
 
+func each(h func(context.Context, []envelope) []error) consumer {
+	return func(ctx context.Context, ms []envelope) error { return errors.Join(h(ctx, ms)...) }
+}
+
+func succeedEach(context.Context, []envelope) []error { return nil }
+
 // An idKind makes the nth id.
 type idKind func(r *rand.ChaCha8, n int) string
 
