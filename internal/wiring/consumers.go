@@ -39,7 +39,7 @@ var (
 	groups = map[groupKey]weak.Pointer[group]{}
 )
 
-// A literal's name ends in a number, with no "func" before it if it is nested or was inlined.
+// The compiler numbers literals: "outer.func1", or "outer.func1.inlined.2" inside another.
 var anonymous = regexp.MustCompile(`\.(func)?\d+$|^reflect\.`)
 
 // Register returns the consumer that handler is on store, which wrapper wraps. It
