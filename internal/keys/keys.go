@@ -24,9 +24,9 @@ func Supports(t reflect.Type) bool {
 // integers go by their value, as a String method may give many the same name.
 func Of(id reflect.Value) string {
 	switch {
-	case !id.IsValid() || id.IsZero() || id.Kind() == reflect.Pointer && id.Elem().IsZero():
+	case !id.IsValid() || id.IsZero():
 		return ""
-	case id.Kind() == reflect.Interface:
+	case id.Kind() == reflect.Interface, id.Kind() == reflect.Pointer:
 		return Of(id.Elem())
 	case id.Kind() == reflect.String:
 		return id.String()
@@ -34,6 +34,8 @@ func Of(id reflect.Value) string {
 		return strconv.FormatInt(id.Int(), 10)
 	case id.CanUint():
 		return strconv.FormatUint(id.Uint(), 10)
+	case id.CanAddr():
+		id = id.Addr()
 	case !id.Type().Implements(stringer): // its pointer does
 		pointer := reflect.New(id.Type())
 		pointer.Elem().Set(id)
