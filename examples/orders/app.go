@@ -83,10 +83,10 @@ func (a *app) decode(line []byte) (e Envelope, err error) {
 		return e, errors.New("not UTF-8 text; save the file as UTF-8")
 	}
 	if err := json.Unmarshal(line, &e); err != nil {
-		return e, fmt.Errorf("not one JSON envelope: %w", err)
+		return e, fmt.Errorf("not one JSON envelope on a line of its own: %w", err)
 	}
 	if e.Meta.ID != idempotency.MetaID(line) { // decoding has made it look like other ids
-		return e, errors.New(`"meta"."id" must be spelled so, and be valid Unicode`)
+		return e, errors.New(`"meta"."id" must be valid Unicode, and be given once`)
 	}
 	if a.routes[e.Job] == nil {
 		return e, fmt.Errorf("no handler for the job %q", e.Job)
