@@ -68,6 +68,21 @@ func ExampleInMemoryStore_Forget() {
 	// charged $5
 }
 
+func ExampleInMemoryStore_Lookup() {
+	ctx, store := context.Background(), idempotency.NewInMemoryStore()
+	h := idempotency.Wrap(store, charge)
+	_ = h(ctx, order("1", "$5"))
+	_ = h(ctx, order("2", ""))
+	for _, id := range []string{"1", "2"} {
+		record, _ := store.Lookup(ctx, id)
+		fmt.Println(id, "done:", record.Done, "failures:", record.Failures)
+	}
+	// Output:
+	// charged $5
+	// 1 done: true failures: 0
+	// 2 done: false failures: 1
+}
+
 // The producer's key comes first, and the broker's id serves without one. The
 // tags keep the two kinds of id apart.
 func ExampleJoin() {
@@ -207,6 +222,69 @@ func ExampleGuard_WrapBatch() {
 	// Output:
 	// charged $5
 	// 2 no amount
+}
+
+// The broker acknowledges each message whose result is nil.
+func ExampleGuard_WrapEach() {
+	guard := idempotency.Guard[Envelope]{Store: idempotency.NewInMemoryStore()}
+	h := guard.WrapEach(func(ctx context.Context, batch []Envelope) []error {
+		results := make([]error, len(batch))
+		for i, e := range batch {
+			results[i] = charge(ctx, e)
+		}
+		return results
+	})
+	fmt.Println(h(context.Background(), []Envelope{order("1", "$5"), order("1", "$5"), order("2", ""), order("3", "$7")}))
+	// Output:
+	// charged $5
+	// charged $7
+	// [<nil> <nil> no amount <nil>]
+}
+
+// An id that nobody set is no key, so such messages are not taken for copies.
+func ExampleKeyOf() {
+	type Payment struct{ Number int64 }
+	guard := idempotency.Guard[Payment]{
+		Store: idempotency.NewInMemoryStore(),
+		Key:   func(p Payment) string { return idempotency.KeyOf(p.Number) },
+	}
+	h := guard.Wrap(func(_ context.Context, p Payment) error {
+		fmt.Println("ran", p.Number)
+		return nil
+	})
+	for _, p := range []Payment{{7}, {7}, {}, {}} {
+		_ = h(context.Background(), p)
+	}
+	// Output:
+	// ran 7
+	// ran 0
+	// ran 0
+}
+
+// An outage downstream uses up no attempts, and a hopeless message needs only one.
+func ExampleGuard_transientAndPoison() {
+	h := idempotency.Guard[Envelope]{
+		Store:       idempotency.NewInMemoryStore(),
+		MaxAttempts: 2,
+		DeadLetter: func(_ context.Context, e Envelope, _ error) error {
+			fmt.Println("parked", e.Meta.ID)
+			return nil
+		},
+	}.Wrap(func(_ context.Context, e Envelope) error {
+		if len(e.Data) == 0 {
+			return fmt.Errorf("no amount: %w", idempotency.ErrPoison)
+		}
+		return fmt.Errorf("the bank is closed: %w", idempotency.ErrTransient)
+	})
+	for _, e := range []Envelope{order("1", "$5"), order("1", "$5"), order("1", "$5"), order("2", "")} {
+		fmt.Println(h(context.Background(), e))
+	}
+	// Output:
+	// the bank is closed: idempotency: a transient failure
+	// the bank is closed: idempotency: a transient failure
+	// the bank is closed: idempotency: a transient failure
+	// parked 2
+	// <nil>
 }
 
 func TestChargesOnceADay(t *testing.T) {
