@@ -180,7 +180,7 @@ func TestBatchAsksAPlainStoreOnce(t *testing.T) {
 func TestSplitBatchIsLinear(t *testing.T) {
 	store, ms := &flakyClaimer{}, traffic(10_000)
 	n, err := guard{Store: store, OnDuplicate: succeed}.WrapBatch(new(calls).handle)(t.Context(), ms)
-	if n != len(ms) || err != nil || store.claimed.Load() > 6*int64(len(ms)) {
+	if n != len(ms) || err != nil || store.claimed.Load() > 2*int64(len(ms)) {
 		t.Errorf("returned %d, %v after %d claims", n, err, store.claimed.Load())
 	}
 }
@@ -272,4 +272,103 @@ func TestMissedDeadlineEndsTheBatch(t *testing.T) {
 			wantEqual(t, "dead letters", len(box.causes), parked)
 		}
 	})
+}
+
+func TestFailedFlushRecordsNothing(t *testing.T) {
+	eachStore(t, func(t *testing.T, store idempotency.Store) {
+		var got calls
+		commit := script{results: []error{errBoom}}
+		h := guard{Store: store}.WrapBatch(func(ctx context.Context, ms []envelope) (int, error) {
+			_, _ = got.handle(ctx, ms)
+			return len(ms), commit.handle(ctx, envelope{})
+		})
+		wantBatch(t, h, "a b c", 0, errBoom)
+		wantBatch(t, h, "a b c", 3, nil)
+		wantEqual(t, "handled", strings.ReplaceAll(got.String(), " |", ""), "a b c a b c")
+	})
+}
+
+// The consumer redelivers what is not finished, and parks a message itself after a
+// permanent error.
+func TestAllOrNothingBatchGivesUpOnlyTheCulprit(t *testing.T) {
+	for _, c := range []struct {
+		cause       error
+		maxAttempts int
+	}{{errBoom, 1}, {errBoom, 2}, {errBoom, 3}, {errHopeless, 0}, {errHopeless, 3}} {
+		for _, mode := range []string{"0", "0 with DeadLetter", "length", "length with DeadLetter"} {
+			on := eachCountingStore
+			if c.maxAttempts == 0 {
+				on = eachStore
+			}
+			t.Run(fmt.Sprint(c.cause, "/", c.maxAttempts, "/returns ", mode), func(t *testing.T) {
+				on(t, func(t *testing.T, store idempotency.Store) {
+					var parked, committed []envelope
+					g := guard{Store: store, MaxAttempts: c.maxAttempts}
+					if strings.HasSuffix(mode, "DeadLetter") {
+						g.DeadLetter = func(_ context.Context, m envelope, _ error) error { parked = append(parked, m); return nil }
+					}
+					h := g.WrapBatch(func(_ context.Context, ms []envelope) (int, error) {
+						if !slices.ContainsFunc(ms, func(m envelope) bool { return m.Meta.ID == "bad" }) {
+							committed = append(committed, ms...)
+							return len(ms), nil
+						} else if mode[0] == '0' {
+							return 0, c.cause
+						}
+						return len(ms), c.cause
+					})
+					for ms, deliveries := batch("a b c d e f g bad i j"), 0; len(ms) > 0 && deliveries < 50; deliveries++ {
+						n, err := h(t.Context(), ms)
+						if ms = ms[n:]; idempotency.Permanent(err) {
+							parked, ms = append(parked, ms[0]), ms[1:]
+						}
+					}
+					wantEqual(t, "parked", fmt.Sprint(parked), fmt.Sprint(batch("bad")))
+					wantEqual(t, "committed", fmt.Sprint(committed), fmt.Sprint(batch("a b c d e f g i j")))
+				})
+			})
+		}
+	}
+}
+
+// Each seed picks hooks, duplicates and failures, and delivers one batch several times.
+func TestBatchClaimsAMessageAtMostTwice(t *testing.T) {
+	for seed := range uint64(64) {
+		onClaimer(t, func(t *testing.T, store *flakyClaimer) {
+			r, ms := rand.New(rand.NewPCG(seed, 0)), traffic(500)
+			g := guard{Store: store, MaxAttempts: r.IntN(4)}
+			if seed&2 != 0 {
+				g.OnDuplicate = succeed
+			}
+			if seed&4 != 0 {
+				g.DeadLetter = new(letterbox).take
+			}
+			for _, m := range ms {
+				if seed&8 != 0 && r.IntN(3) == 0 {
+					wantIs(t, store.Remember(t.Context(), m.Meta.ID), nil)
+				}
+			}
+			panics := seed&16 != 0
+			c := literals(func(context.Context, envelope) error {
+				if panics {
+					panics = false
+					panic(errPanic)
+				} else if seed&32 != 0 && r.IntN(20) == 0 {
+					return []error{errBoom, errHopeless, errOutage}[r.IntN(3)]
+				}
+				return nil
+			})
+			inOrder, each := g.WrapBatch(c.batch), g.WrapEach(c.each)
+			for delivery := range 3 {
+				store.claimed.Store(0)
+				if seed&1 == 0 {
+					_, _ = tryBatch(t.Context(), inOrder, ms)
+				} else {
+					panicOf(func() { each(t.Context(), ms) })
+				}
+				if claims := store.claimed.Load(); claims == 0 || claims > 2*int64(len(ms)) {
+					t.Errorf("seed %d: delivery %d sent %d claims for %d messages", seed, delivery+1, claims, len(ms))
+				}
+			}
+		})
+	}
 }

@@ -192,3 +192,86 @@ func (j *journal) observe(_ context.Context, e idempotency.Event) {
 }
 
 func (j *journal) String() string { return strings.Join(j.lines, ", ") }
+
+// A consumer is one job in the form that each wrapper takes.
+type consumer struct {
+	one   handler
+	batch batchHandler
+	each  eachHandler
+}
+
+// literals returns h as a consumer of function literals.
+func literals(h handler) consumer {
+	return consumer{
+		func(ctx context.Context, m envelope) error { return h(ctx, m) },
+		func(ctx context.Context, ms []envelope) (int, error) { return inOrder(ctx, h, ms) },
+		func(ctx context.Context, ms []envelope) []error { return oneByOne(ctx, h, ms) },
+	}
+}
+
+func inOrder(ctx context.Context, h handler, ms []envelope) (int, error) {
+	for i, m := range ms {
+		if err := h(ctx, m); err != nil {
+			return i, err
+		}
+	}
+	return len(ms), nil
+}
+
+func oneByOne(ctx context.Context, h handler, ms []envelope) (results []error) {
+	for _, m := range ms {
+		results = append(results, h(ctx, m))
+	}
+	return results
+}
+
+// A wrapping uses one of the wrappers, and gives it a message at a time.
+type wrapping func(guard, consumer) handler
+
+func (w wrapping) around(g guard, h handler) handler { return w(g, literals(h)) }
+
+var wrappings = []struct {
+	name string
+	wrap wrapping
+}{
+	{"Wrap", func(g guard, c consumer) handler { return g.Wrap(c.one) }},
+	{"WrapBatch", func(g guard, c consumer) handler {
+		h := g.WrapBatch(c.batch)
+		return func(ctx context.Context, m envelope) error {
+			n, err := h(ctx, []envelope{m})
+			if (n == 1) != (err == nil) {
+				panic(fmt.Errorf("a batch of one returned %d, %w", n, err))
+			}
+			return err
+		}
+	}},
+	{"WrapEach", func(g guard, c consumer) handler {
+		h := g.WrapEach(c.each)
+		return func(ctx context.Context, m envelope) error { return h(ctx, []envelope{m})[0] }
+	}},
+}
+
+// eachWrapper runs a test with each wrapper, on the stores that on provides.
+func eachWrapper[S any](t *testing.T, on func(*testing.T, func(*testing.T, S)), test func(*testing.T, S, wrapping)) {
+	for _, w := range wrappings {
+		t.Run(w.name, func(t *testing.T) {
+			on(t, func(t *testing.T, store S) { test(t, store, w.wrap) })
+		})
+	}
+}
+
+func wantText(t *testing.T, got any, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(fmt.Sprint(got), part) {
+			t.Errorf("got %q, want it to have %q", fmt.Sprint(got), part)
+		}
+	}
+}
+
+// panicOf returns the value that f panics with, or nil.
+func panicOf(f func()) (p any) {
+	defer func() { p = recover() }()
+	f()
+	return nil
+}

@@ -263,3 +263,51 @@ func TestSparseSurvivorsKeepTheirOrderAndTTL(t *testing.T) {
 		}
 	})
 }
+
+func lookup(t *testing.T, store *idempotency.InMemoryStore, id string) idempotency.Record {
+	t.Helper()
+	r, err := store.Lookup(t.Context(), id)
+	wantIs(t, err, nil)
+	return r
+}
+
+func TestLookupFollowsAMessage(t *testing.T) {
+	for _, id := range []string{"a", "0f8fad5b-d9cb-469f-a165-70867728950e", strings.Repeat("long", 100)} {
+		for _, w := range wrappings {
+			synctest.Test(t, func(t *testing.T) {
+				store, results := idempotency.NewInMemoryStore(), make(chan error)
+				h := w.wrap.around(guard{Store: store}, gated(results))
+				wantEqual(t, "a new id", lookup(t, store, id), idempotency.Record{})
+				for failures, result := range []error{errBoom, errBoom, errOutage} {
+					owner := start(t.Context(), h, id)
+					wantEqual(t, "during a run", lookup(t, store, id), idempotency.Record{Running: true, Failures: failures})
+					results <- result
+					wantIs(t, <-owner, result)
+				}
+				wantEqual(t, "after the failures", lookup(t, store, id), idempotency.Record{Failures: 2})
+				close(results)
+				wantResults(t, h, id, nil)
+				r := lookup(t, store, id)
+				wantEqual(t, "after a success", r, idempotency.Record{Done: true, Expires: r.Expires})
+				wantIs(t, store.Forget(t.Context(), id), nil)
+				wantEqual(t, "after Forget", lookup(t, store, id), idempotency.Record{})
+			})
+		}
+	}
+}
+
+func TestLookupTellsWhenARecordExpires(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const ttl = 100 * time.Minute
+		store := &idempotency.InMemoryStore{TTL: ttl}
+		wantIs(t, store.Remember(t.Context(), "older"), nil)
+		time.Sleep(31 * time.Minute)
+		wantIs(t, store.Remember(t.Context(), "a"), nil)
+		began := time.Now()
+		for ; time.Since(began) <= ttl; time.Sleep(time.Minute) {
+			wantBetween(t, "expiry", lookup(t, store, "a").Expires.Sub(began), ttl, ttl+ttl/20)
+		}
+		time.Sleep(ttl / 20)
+		wantEqual(t, "after the TTL", lookup(t, store, "a"), idempotency.Record{})
+	})
+}

@@ -248,6 +248,7 @@ func TestMistakesPanicAtRegistration(t *testing.T) {
 		{"store is nil", func() { idempotency.Wrap((*idempotency.InMemoryStore)(nil), succeed) }},
 		{"handler is nil", func() { idempotency.Wrap(store, handler(nil)) }},
 		{"handler is nil", func() { guard{Store: store}.WrapBatch(nil) }},
+		{"handler is nil", func() { guard{Store: store}.WrapEach(nil) }},
 		{"set Guard.Key", func() { keyOf(t, []byte{}) }},
 		{"set Guard.Key", func() { keyOf[fmt.Stringer](t, nil) }},
 		{"set Guard.Key", func() { keyOf(t, struct{ Meta struct{ ID float64 } }{}) }},
@@ -259,14 +260,7 @@ func TestMistakesPanicAtRegistration(t *testing.T) {
 		{"MaxAttempts", func() { guard{Store: &plainStore{}, MaxAttempts: 1}.Wrap(succeed) }},
 		{"Fingerprint", func() { guard{Store: &plainStore{}, Fingerprint: fingerprint}.Wrap(succeed) }},
 	} {
-		func() {
-			defer func() {
-				if text := fmt.Sprint(recover()); !strings.Contains(text, c.want) {
-					t.Errorf("the panic was %q, want one with %q", text, c.want)
-				}
-			}()
-			c.register()
-		}()
+		wantText(t, panicOf(c.register), c.want)
 	}
 }
 
