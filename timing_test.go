@@ -183,6 +183,21 @@ func TestDarkStoreDoesNotOutlastABatchsDeadline(t *testing.T) {
 	})
 }
 
+func TestDarkStoreDoesNotOutlastASplitBatchsDeadline(t *testing.T) {
+	eachHookedStore(t, func(t *testing.T, store hookedStore) {
+		var j journal
+		h := guard{Store: store, OnDuplicate: succeed, Observe: j.observe}.WrapBatch(func(_ context.Context, ms []envelope) (int, error) {
+			store.before(deafFor(10 * time.Second))
+			return len(ms), nil
+		})
+		began := time.Now()
+		_, err := h(within(t, time.Second), batch("a a b b c"))
+		wantIs(t, err, context.DeadlineExceeded)
+		wantBetween(t, "the delivery", time.Since(began), time.Second, 3*time.Second/2)
+		wantEqual(t, "events", j.String(), "a unrecorded 1, a skipped 0, b deferred 0, b deferred 0, c deferred 0")
+	})
+}
+
 func TestStoreThatIsDarkFromTheStartDoesNotOutlastTheDeadline(t *testing.T) {
 	eachWrapper(t, eachHookedStore, func(t *testing.T, store hookedStore, wrap wrapping) {
 		store.before(answerIn(time.Hour))
