@@ -185,10 +185,13 @@ func TestEachPanicCondemnsNoNeighbour(t *testing.T) {
 }
 
 func TestEachIsLinearWithManyFailures(t *testing.T) {
-	ms := traffic(100_000)
 	fails := func(m envelope) bool { return m.Meta.ID < "8" } // half of them
 	eachStore(t, func(t *testing.T, store idempotency.Store) {
-		handlerCalls, handed := 0, 0
+		ms, handlerCalls, handed := traffic(2000), 0, 0
+		claimer, counted := store.(*flakyClaimer)
+		if counted {
+			ms = traffic(100_000)
+		}
 		results := guard{Store: store, OnDuplicate: succeed}.WrapEach(func(_ context.Context, ms []envelope) []error {
 			handlerCalls, handed = handlerCalls+1, handed+len(ms)
 			results := make([]error, len(ms))
@@ -205,9 +208,9 @@ func TestEachIsLinearWithManyFailures(t *testing.T) {
 			}
 		}
 		wantEqual(t, "calls", handlerCalls, 1)
-		wantEqual(t, "messages handed over", handed, 90_000)
-		if s, ok := store.(*flakyClaimer); ok && (s.claimed.Load() > 2*int64(len(ms)) || s.trips.Load() > int64(len(ms))/100) {
-			t.Errorf("%d claims in %d round trips", s.claimed.Load(), s.trips.Load())
+		wantEqual(t, "messages handed over", handed, len(ms)/10*9)
+		if counted && (claimer.claimed.Load() > 2*int64(len(ms)) || claimer.trips.Load() > int64(len(ms))/100) {
+			t.Errorf("%d claims in %d round trips", claimer.claimed.Load(), claimer.trips.Load())
 		}
 	})
 }

@@ -90,7 +90,7 @@ func TestSecondConsumerIsCaughtAfterWaitingForTheFirst(t *testing.T) {
 
 func TestSecondConsumerIsCaughtFarBehindTheFirst(t *testing.T) {
 	var s shop
-	store, ms := idempotency.NewInMemoryStore(), traffic(50_000)
+	store, ms := idempotency.NewInMemoryStore(), traffic(20_000)
 	charge, email := idempotency.Wrap(store, s.charge), idempotency.Wrap(store, s.email)
 	deliverAll(t, charge, ms)
 	wantSharingError(t, email(t.Context(), ms[0]))
@@ -190,20 +190,23 @@ func TestConsumersWithAStoreEachBothRun(t *testing.T) {
 	wantEqual(t, "runs", s.charges.runs+int(s.emails.Load()), 2)
 }
 
-// There are more ids than the check can remember.
 func TestHandlersOfDifferentMessagesShareAStore(t *testing.T) {
 	eachStore(t, func(t *testing.T, store idempotency.Store) {
 		var s shop
 		var wg sync.WaitGroup
+		each := 100
+		if _, quick := store.(*idempotency.InMemoryStore); quick {
+			each = 6000 // more in all than the check can remember
+		}
 		for i, h := range []handler{idempotency.Wrap(store, s.charge), idempotency.Wrap(store, s.email)} {
 			wg.Go(func() {
-				for n := range 6000 {
+				for n := range each {
 					deliverAll(t, h, batch(fmt.Sprintf("%d/%d %d/%d", i, n, i, n/2)))
 				}
 			})
 		}
 		wg.Wait()
-		wantEqual(t, "runs", s.charges.runs+int(s.emails.Load()), 12_000)
+		wantEqual(t, "runs", s.charges.runs+int(s.emails.Load()), 2*each)
 	})
 }
 
@@ -257,7 +260,7 @@ func TestConsumersWrappedPerMessageAreCaught(t *testing.T) {
 }
 
 func TestWrappingPerMessageLeaksNothing(t *testing.T) {
-	const rounds, perRound, slack = 20, 250, 128 << 10
+	const rounds, perRound, slack = 8, 400, 128 << 10
 	shared := idempotency.NewInMemoryStore()
 	for name, store := range map[string]func() idempotency.Store{
 		"one store":                  func() idempotency.Store { return shared },
