@@ -54,13 +54,14 @@ func forgetAll(t testing.TB, store idempotency.Store, ms []envelope) {
 	}
 }
 
-func heapBytes() int64 {
+func heapStats() (stats runtime.MemStats) {
 	runtime.GC()
 	runtime.GC()
-	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
-	return int64(stats.HeapAlloc)
+	return stats
 }
+
+func heapBytes() int64 { return int64(heapStats().HeapAlloc) }
 
 // plainStore embeds the in-memory store, which makes it a Store like any other.
 type plainStore struct {

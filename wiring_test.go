@@ -259,26 +259,23 @@ func TestConsumersWrappedPerMessageAreCaught(t *testing.T) {
 	wantSharingError(t, idempotency.Wrap(store, s.email)(t.Context(), message("a")))
 }
 
+// It counts objects, as the bytes of a table depend on how late the collector was.
 func TestWrappingPerMessageLeaksNothing(t *testing.T) {
-	const rounds, perRound, slack = 8, 400, 128 << 10
+	const messages = 2000
 	shared := idempotency.NewInMemoryStore()
 	for name, store := range map[string]func() idempotency.Store{
 		"one store":                  func() idempotency.Store { return shared },
 		"a new store":                func() idempotency.Store { return new(model.Claimer) },
 		"a store that is no pointer": func() idempotency.Store { return metered{new(plainStore)} },
 	} {
-		before := heapBytes()
-		for range rounds {
-			for range perRound {
-				s, store := new(shop), store()
-				wantResults(t, idempotency.Wrap(store, s.charge), "", nil)
-			}
-			runtime.GC() // or a table would grow to hold them all at once
+		before := heapStats().HeapObjects
+		for range messages {
+			wantResults(t, idempotency.Wrap(store(), new(shop).charge), "", nil)
 		}
 		// Cleanups run in the background, and what they free takes another collection.
-		for tries := 0; heapBytes()-before > slack; tries++ {
-			if time.Sleep(10 * time.Millisecond); tries == 200 {
-				t.Fatalf("with %s, %d wrappings left %d bytes", name, rounds*perRound, heapBytes()-before)
+		for tries := 0; heapStats().HeapObjects > before+messages/4; tries++ {
+			if time.Sleep(10 * time.Millisecond); tries == 500 {
+				t.Fatalf("with %s, %d messages left %d objects", name, messages, heapStats().HeapObjects-before)
 			}
 		}
 	}
