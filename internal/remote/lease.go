@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"errors"
+	"math"
 	"sync"
 	"time"
 
@@ -110,10 +111,11 @@ func (l *lease) keep() {
 			}
 		}
 		// A timer, as a renewal can hang for longer than the lease.
-		lapse := time.AfterFunc(length-l.age(), l.lose)
+		left := length - l.age()
 		if l.store.Transactor != nil { // the first commit wins, so it may as well go on
-			lapse.Stop()
+			left = math.MaxInt64
 		}
+		lapse := time.AfterFunc(left, l.lose)
 		for patience := (backoff.Timer{Limit: length}); !l.renew(l.over) && patience.Sleep(l.over); {
 		}
 		lapse.Stop()
