@@ -28,7 +28,7 @@ type lease struct {
 
 type term struct {
 	asked  time.Time // the claim's lease cannot have begun before this
-	ending bool      // so it is no news if the store says that it is gone
+	ending bool      // or lost already, so it is no news if the store says that it is gone
 }
 
 // hold keeps c alive from now on.
@@ -56,7 +56,7 @@ func (l *lease) protect(c *claim, cancel context.CancelCauseFunc) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.cancel = cancel
-	return l.over.Err() == nil && time.Since(l.claims[c].asked) < l.store.Lease
+	return l.over.Err() == nil && !l.claims[c].ending && time.Since(l.claims[c].asked) < l.store.Lease
 }
 
 // ending and remove do nothing if l is nil.
@@ -126,7 +126,7 @@ func (l *lease) keep() {
 	}
 }
 
-// renew asks once, and reports whether every claim was renewed.
+// renew asks once, and reports whether every claim got an answer.
 func (l *lease) renew(ctx context.Context) bool {
 	var claims []*claim
 	var requests []Request
@@ -135,24 +135,24 @@ func (l *lease) renew(ctx context.Context) bool {
 		claims, requests = append(claims, c), append(requests, Request{ID: c.id, Token: c.token})
 	}
 	l.mu.Unlock()
-	asked, all, lost := time.Now(), true, false
+	asked, all := time.Now(), true
 	sendAll(requests, func(requests []Request) error {
 		_, err := l.store.renewals.Do(ctx, &l.store.renew, requests)
 		return err
 	})
 	l.mu.Lock()
+	defer l.mu.Unlock()
 	for i, r := range requests {
 		switch t, held := l.claims[claims[i]]; {
 		case !held:
-		case r.Err == nil && (r.State == Acquired || r.State == Lost && t.ending):
-			l.claims[claims[i]] = term{asked, t.ending}
+		case r.Err != nil || r.State != Acquired && r.State != Lost:
+			all = false
 		default:
-			all, lost = false, lost || r.Err == nil && r.State == Lost
+			if r.State == Lost && !t.ending && l.cancel != nil {
+				l.cancel(l.store.ErrLeaseLost) // and keep the others, as the handler may take its time
+			}
+			l.claims[claims[i]] = term{asked, t.ending || r.State == Lost}
 		}
-	}
-	l.mu.Unlock()
-	if lost {
-		l.lose()
 	}
 	return all
 }
