@@ -30,18 +30,18 @@ func (d *delivery) Release(ctx context.Context, entries []*ledger.Entry) {
 		case e.State == ledger.Done && d.Transactor != nil: // which has recorded it
 			c.lease.remove(c)
 		case e.State == ledger.Done:
-			f.add(c, Request{State: Done, Fingerprint: e.Fingerprint})
+			f.add(e, c, Request{State: Done, Fingerprint: e.Fingerprint})
 		default:
-			f.add(c, Request{Add: int64(c.stored.Change(e.End) - c.deposit)})
+			f.add(e, c, Request{Add: int64(c.stored.Change(e.End) - c.deposit)})
 		}
 	}
 	if len(f.claims) > 0 {
-		d.await(ctx, f, entries, urgent || d.returned.IsZero() && ctx.Err() != nil)
+		d.await(ctx, f, urgent || d.returned.IsZero() && ctx.Err() != nil)
 	}
 }
 
 // await sends f, and gives its failures to the entries that were to be recorded.
-func (d *delivery) await(ctx context.Context, f *finish, entries []*ledger.Entry, urgent bool) {
+func (d *delivery) await(ctx context.Context, f *finish, urgent bool) {
 	overtime := ledger.Overtime(ctx, d.returned)
 	if urgent {
 		overtime = time.After(unusedGrace)
@@ -56,13 +56,13 @@ func (d *delivery) await(ctx context.Context, f *finish, entries []*ledger.Entry
 			late = true
 		}
 	}
-	for _, e := range entries {
+	for i, e := range f.entries {
 		switch {
-		case e.State != ledger.Done || d.Transactor != nil:
+		case e.State != ledger.Done:
 		case late:
 			e.Err = ledger.ErrOvertime
 		default:
-			e.Err = f.failed[e.ID].Err
+			e.Err = f.failed[f.claims[i].token].Err
 		}
 	}
 }
@@ -71,15 +71,16 @@ func (d *delivery) await(ctx context.Context, f *finish, entries []*ledger.Entry
 type finish struct {
 	*Store
 	ctx      context.Context
+	entries  []*ledger.Entry // which only the delivery touches
 	claims   []*claim
 	requests []Request
-	strays   []Request          // releases of the claims that a late request may make afresh
-	failed   map[string]Request // by id
+	strays   []Request         // releases of the claims that a late request may make afresh
+	failed   map[int64]Request // by token, as copies in a batch have one id
 }
 
-func (f *finish) add(c *claim, r Request) {
+func (f *finish) add(e *ledger.Entry, c *claim, r Request) {
 	r.ID, r.Token = c.id, c.token
-	f.claims, f.requests = append(f.claims, c), append(f.requests, r)
+	f.entries, f.claims, f.requests = append(f.entries, e), append(f.claims, c), append(f.requests, r)
 	if c.unsure && r.State != Done {
 		f.strays = append(f.strays, Request{ID: c.id, Token: c.token, Add: -int64(c.deposit)})
 	}
@@ -119,10 +120,10 @@ func (f *finish) send() error {
 		c.lease.remove(c)
 	}
 	if len(f.requests) > 0 {
-		f.failed = map[string]Request{}
+		f.failed = map[int64]Request{}
 	}
 	for _, r := range f.requests {
-		f.failed[r.ID] = r
+		f.failed[r.Token] = r
 	}
 	f.releaseStrays(ctx)
 	return nil
@@ -136,7 +137,7 @@ func (f *finish) releaseStrays(ctx context.Context) {
 		return
 	}
 	for i, stray := range f.strays {
-		if first, ok := f.failed[stray.ID]; ok {
+		if first, ok := f.failed[stray.Token]; ok {
 			f.strays[i].Add = first.Add
 		}
 	}
