@@ -182,9 +182,9 @@ func (d *delivery[M]) state(m *message) ledger.State {
 		switch o := d.original(m); {
 		case !o.settled:
 			return ledger.Busy
-		case o.outcome == Ran, o.outcome == DeadLettered && ledger.DoneWith(o.Fingerprint, m.Fingerprint) == ledger.Reused:
+		case o.outcome == Ran:
 			return ledger.DoneWith(o.Fingerprint, m.Fingerprint)
-		case o.State != ledger.Done && o.State != ledger.Reused:
+		case o.State != ledger.Done && o.State != ledger.Reused && ledger.DoneWith(o.Fingerprint, m.Fingerprint) == ledger.Done:
 			return sameAsOriginal
 		}
 	}
