@@ -26,7 +26,7 @@ func (p *process) checkRun(it *item, size int) {
 	p.require(!it.succeeded && !it.offered, "%v runs again in the delivery that settled it", it)
 	p.require(it.id != "" || !p.requireKey, "%v runs without a key", it)
 	g, a := it.grant, p.accounts[it.id]
-	if g == nil {
+	if g == nil || p.store == plain {
 		return
 	}
 	for _, other := range a.grants {
@@ -60,7 +60,7 @@ func (f *fleet) checkRelease(a *account, tally ledger.History) {
 // checkLapse is called when a claim turns out not to have been kept or ended.
 func (f *fleet) checkLapse(a *account) {
 	g := a.owner
-	f.require(g.echo || g.from.troubled(g.sent, 1), "%s let its claim on %s lapse for no reason", g.from.name, a.id)
+	f.require(g.echo || a.wiped || g.from.troubled(g.sent, 1), "%s let its claim on %s lapse for no reason", g.from.name, a.id)
 	if g.running != nil {
 		f.require(f.store == transactional || g.running.Err() != nil, "%s lost %s, and its handler was not told", g.from.name, a.id)
 		f.require(f.store == shared || !errors.Is(context.Cause(g.running), idempotency.ErrLeaseLost), "a lapse cancelled the transaction of %s", a.id)
@@ -78,7 +78,7 @@ func (p *process) checkGivenUp(it *item, cause error) (grants []*grant) {
 		}
 		return []*grant{it.grant}
 	}
-	p.require(a.guilty || a.lapsed, "%v is healthy, and was given up", it)
+	p.require(a.guilty || a.unlucky, "%v is healthy, and was given up", it)
 	if p.store == inMemory {
 		p.grantInMemory(a)
 	}
@@ -118,8 +118,10 @@ func (p *process) checkDelivery(d *delivery, results []error, returned bool) {
 }
 
 // orCopy reports whether ok holds for it, or for a copy whose result it may share.
-func (it *item) orCopy(ok func(*item) bool) bool {
-	return slices.ContainsFunc(it.items, func(other *item) bool { return (other == it || other.id == it.id && it.id != "") && ok(other) })
+func (f *fleet) orCopy(it *item, ok func(*item) bool) bool {
+	return slices.ContainsFunc(it.items, func(other *item) bool {
+		return ok(other) && (other == it || it.id != "" && other.id == it.id && (other.body == it.body || !f.fingerprint))
+	})
 }
 
 // checkResult holds a delivery to the two rules: nil is earned, and an error has a reason.
@@ -129,26 +131,28 @@ func (p *process) checkResult(it *item, err error) {
 	if p.deadLetter && (it.poisoned || it.lastAttempt) {
 		p.require(it.offered, "%v should have gone to DeadLetter", it)
 	}
+	waitedOut := time.Since(it.began) >= cmp.Or(p.wait, p.lease*3/2)
 	var ok bool
 	switch {
 	case err == nil:
-		ok = p.handled(it) || it.orCopy(func(c *item) bool { return c.accepted && (c.body == it.body || !p.fingerprint) })
+		ok = p.handled(it) || p.orCopy(it, func(c *item) bool { return c.accepted })
 	case is(errNoResult):
 		ok = p.wrapper == batch
 	case is(idempotency.ErrNoKey):
 		ok = it.id == "" && p.requireKey
 	case is(idempotency.ErrIDReused):
-		ok = p.fingerprint && it.id != "" && (len(p.accounts[it.id].handled) > 1 || len(p.accounts[it.id].handled) == 1 && !p.handled(it) ||
-			it.orCopy(func(c *item) bool { return c.accepted && c.body != it.body }))
+		ok = p.fingerprint && it.id != "" && (len(p.accounts[it.id].handled) > 1 || len(p.accounts[it.id].handled) == 1 && !p.handled(it))
 	case is(idempotency.ErrExhausted):
 		p.checkGivenUp(it, err)
 		ok = !p.deadLetter
 	case is(idempotency.ErrPoison):
-		ok = !p.deadLetter && it.orCopy(func(c *item) bool { return c.poisoned && (c.body == it.body || !p.fingerprint) })
-	case is(idempotency.ErrInFlight), is(idempotency.ErrUnavailable):
-		ok = it.ctx.Err() != nil || time.Since(it.began) >= cmp.Or(p.wait, p.lease*3/2) && (is(idempotency.ErrInFlight) || p.troubled(it.began, 0))
+		ok = !p.deadLetter && p.orCopy(it, func(c *item) bool { return c.poisoned })
+	case is(idempotency.ErrInFlight):
+		ok = it.ctx.Err() != nil || waitedOut
+	case is(idempotency.ErrUnavailable):
+		ok = it.ctx.Err() != nil || (waitedOut || p.store == plain) && p.troubled(it.began, 0)
 	default:
-		ok = it.orCopy(func(c *item) bool { return c.failed }) || it.ctx.Err() != nil && is(it.ctx.Err())
+		ok = p.orCopy(it, func(c *item) bool { return c.failed }) || it.ctx.Err() != nil && is(it.ctx.Err())
 	}
 	p.require(ok, "%v got the result %v for no reason", it, err)
 }
@@ -160,12 +164,12 @@ func (p *process) checkEvent(it *item, e idempotency.Event, result error) {
 	p.require(e.Key == it.id && ran == it.succeeded && (!ran || e.Attempt > 0), "%v has the event %+v", it, e)
 	p.require(good == (result == nil) || errors.Is(result, errNoResult), "%v has the result %v and the event %+v", it, result, e)
 	p.require(e.Waited >= 0 && e.Waited+e.InStore+e.InHandler <= time.Since(it.began), "%v took %v, and has the event %+v", it, time.Since(it.began), e)
-	if it.grant != nil && e.Attempt > 0 {
+	if it.grant != nil && e.Attempt > 0 && p.store != plain {
 		p.require(e.Attempt == it.grant.attempt(), "%v was on attempt %d, and has the event %+v", it, it.grant.attempt(), e)
 	}
 	switch a := p.accounts[it.id]; {
 	case e.Outcome == idempotency.Unrecorded:
-		p.require(p.store == shared && p.troubled(it.began, 0), "%v is unrecorded for no reason", it)
+		p.require(p.store != transactional && p.troubled(it.began, 0), "%v is unrecorded for no reason", it)
 	case ran && a != nil && !a.wiped:
 		seen, _ := p.memory.Seen(it.ctx, it.id)
 		p.require(seen || p.record(it.id).Done, "%v is said to be recorded, and is not", it)

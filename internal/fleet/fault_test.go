@@ -61,6 +61,13 @@ func (p *process) trouble(length time.Duration) time.Time {
 	return end
 }
 
+// badCall notes a call that goes wrong, and returns what ends it.
+func (p *process) badCall() (end func()) {
+	ended := new(time.Time)
+	p.badCalls = append(p.badCalls, ended)
+	return func() { *ended = time.Now() }
+}
+
 // troubled reports whether the process has since had more than the given number of
 // bad calls, or worse.
 func (p *process) troubled(since time.Time, bearable int) bool {

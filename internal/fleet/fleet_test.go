@@ -93,6 +93,7 @@ const (
 	shared        storeKind = "shared"
 	transactional storeKind = "transactional"
 	inMemory      storeKind = "in memory"
+	plain         storeKind = "plain"
 )
 
 // stormLeases is how long faults go on. After that every message must get through.
@@ -127,11 +128,14 @@ func (f *fleet) begin() {
 	defer f.mu.Unlock()
 	r := f.dice("fleet", "", "")
 	f.settings = settings{
-		store:       pick(r, shared, shared, shared, transactional, transactional, inMemory),
+		store:       pick(r, shared, shared, shared, shared, transactional, transactional, transactional, inMemory, plain),
 		lease:       pick(r, 2*time.Second, 3*time.Second),
 		maxAttempts: pick(r, 0, 1, 2, 2, 3),
 		fingerprint: r.percent(50),
 		callFaults:  pick(r, 0, 3, 10, 30),
+	}
+	if f.store == plain || r.percent(15) {
+		f.maxAttempts, f.fingerprint = 0, false
 	}
 	f.start, f.accounts = time.Now(), map[string]*account{}
 	f.log("%+v", f.settings)

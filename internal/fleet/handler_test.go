@@ -131,6 +131,11 @@ func (p *process) work(ctx context.Context, it *item) error {
 	case it.flaw == exits:
 		runtime.Goexit()
 	case it.flaw == kills && p.store != inMemory:
+		for _, other := range it.items {
+			if other != it && other.grant != nil && other.grant.running != nil {
+				other.grant.bystander = true
+			}
+		}
 		p.crash()
 	case it.flaw == miscounts:
 		return errMiscount

@@ -72,9 +72,7 @@ func (c *client) call(ctx context.Context, m method, claims []idempotency.Claim)
 	}
 	if what != "" {
 		c.log("%s: %s of %d with %s is %s", c.name, m, len(claims), least.ID, what)
-		end := new(time.Time)
-		c.badCalls = append(c.badCalls, end)
-		defer func() { *end = time.Now() }()
+		defer c.badCall()()
 	}
 	defer c.thaw(r)
 	c.pause(r.upTo(c.latency), nil)

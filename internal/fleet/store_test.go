@@ -12,16 +12,18 @@ import (
 
 // An account is what has really happened to an id.
 type account struct {
-	id      string
-	handled map[string]bool // the bodies whose handler succeeded, or committed
-	grants  []*grant
-	owner   *grant
-	lock    *transaction
+	id       string
+	handled  map[string]bool // the bodies whose handler succeeded, or committed
+	grants   []*grant
+	owner    *grant
+	lock     *transaction
+	recorded time.Time // first, in a plain store
 
-	guilty bool // it has failed by itself
-	lapsed bool // a claim on it has
-	wiped  bool // the store has lost its record
-	untold bool // a run could not be matched with its claim
+	guilty  bool // it has failed by itself
+	lapsed  bool // a claim on it has
+	unlucky bool // one has lapsed that may be held against it
+	wiped   bool // the store has lost its record
+	untold  bool // a run could not be matched with its claim
 }
 
 // A grant is one claim, from when the store gave it until it ended or was taken over.
@@ -30,6 +32,7 @@ type grant struct {
 	token           int64
 	before, deposit ledger.History
 	lapsed          bool
+	bystander       bool // another message of its call killed the process
 
 	// What its holder did with it.
 	running                              context.Context // of the handler, while that runs
@@ -93,6 +96,7 @@ func (f *fleet) lapse(a *account) {
 	if a.owner != nil {
 		f.checkLapse(a)
 		a.owner.lapsed, a.lapsed = true, true
+		a.unlucky = a.unlucky || a.owner.deposit.Failures() > 0 || f.store == transactional && !a.owner.bystander
 	}
 }
 
@@ -114,6 +118,11 @@ func (p *process) grantOf(ctx context.Context, it *item) *grant {
 		return nil
 	case p.store == inMemory:
 		return p.grantInMemory(a)
+	case p.store == plain: // which holds copies back only within a process, and keeps no count
+		p.require(!slices.ContainsFunc(a.grants, func(g *grant) bool { return g.from == p && g.running != nil }), "%s runs %v twice at once", p.name, it)
+		p.require(!a.recorded.Before(it.began) || a.recorded.IsZero(), "%v runs though it was recorded", it)
+		a.grants = append(a.grants, &grant{request: request{from: p}})
+		return a.grants[len(a.grants)-1]
 	case p.store == transactional:
 		return transactionOf(ctx).grants[it.id]
 	case a.owner != nil && a.owner.from == p && time.Now().Before(p.record(it.id).Until) && !a.wiped:

@@ -80,6 +80,9 @@ func (f *fleet) hire(name string) {
 		allOrNothing: r.percent(40) || f.store == transactional, requireKey: r.percent(30),
 		onDuplicate: r.percent(30), deadLetter: r.percent(60), observe: r.percent(80),
 	}
+	if r.percent(15) {
+		w.onDuplicate, w.deadLetter, w.observe = false, false, false
+	}
 	if f.store == transactional && w.wrapper == each {
 		w.wrapper = batch
 	}
@@ -117,6 +120,8 @@ func (p *process) guard() idempotency.Guard[*item] {
 		g.Store = c
 	case transactional:
 		g.Store = transactor{c}
+	case plain:
+		g.Store = plainClient{p}
 	case inMemory:
 		g.Store = &p.memory
 	}
