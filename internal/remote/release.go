@@ -43,16 +43,19 @@ func (d *delivery) Release(ctx context.Context, entries []*ledger.Entry) {
 // await sends f, and gives its failures to the entries that were to be recorded.
 func (d *delivery) await(ctx context.Context, f *finish, urgent bool) {
 	overtime := ledger.Overtime(ctx, d.returned)
+	var grace <-chan time.Time
 	if urgent {
-		overtime = time.After(unusedGrace)
+		grace = time.After(unusedGrace)
 	}
 	late := false
-	if overtime == nil {
+	if overtime == nil && grace == nil {
 		_ = f.send()
 	} else {
 		select {
 		case <-detach.Go(f.send):
 		case <-overtime:
+			late = true
+		case <-grace:
 			late = true
 		}
 	}
