@@ -50,17 +50,26 @@ func (f *fleet) checkRelease(a *account, tally ledger.History) {
 	f.require(!g.succeeded, "%s was released after its handler succeeded", a.id)
 	// A claim that arrives again after its end is a new one to the store, and a
 	// repeat of the first release may be what ends it.
-	if a.untold = a.untold || len(a.granted(g.token)) > 1 && tally != g.before; a.untold || a.wiped {
+	again := slices.ContainsFunc(a.granted(g.token), func(first *grant) bool { return first != g && (first.failed || first.parked) })
+	if a.untold = a.untold || again && tally != g.before; a.untold || a.wiped {
 		return
 	}
-	f.require(tally.Failures() == g.failuresAfter(), "%s has %d failures, and should have %d", a.id, tally.Failures(), g.failuresAfter())
+	f.require(tally.Failures() == g.failuresAfter() || g.failed && f.mayForgive(g.caller) && tally == g.before, "%s has %d failures, and should have %d", a.id, tally.Failures(), g.failuresAfter())
 	f.require(!g.suspected || tally.Suspicions() > 0, "%s is under no suspicion after its batch panicked", a.id)
+}
+
+// mayForgive allows for a failed transaction's being judged after one more renewal,
+// by which time its caller may have cancelled it.
+func (f *fleet) mayForgive(caller context.Context) bool {
+	return f.store == transactional && errors.Is(caller.Err(), context.Canceled)
 }
 
 // checkLapse is called when a claim turns out not to have been kept or ended.
 func (f *fleet) checkLapse(a *account) {
 	g := a.owner
-	f.require(g.echo || a.wiped || g.from.troubled(g.sent, 1), "%s let its claim on %s lapse for no reason", g.from.name, a.id)
+	// A batch goes on with its other messages, and cannot renew a claim that it has not heard of.
+	unheard := g.spoilt && g.from.wrapper != single && g.caller == nil
+	f.require(g.echo || unheard || a.wiped || g.from.troubled(g.sent, 1), "%s let its claim on %s lapse for no reason", g.from.name, a.id)
 	if g.running != nil {
 		f.require(f.store == transactional || g.running.Err() != nil, "%s lost %s, and its handler was not told", g.from.name, a.id)
 		f.require(f.store == shared || !errors.Is(context.Cause(g.running), idempotency.ErrLeaseLost), "a lapse cancelled the transaction of %s", a.id)
@@ -78,8 +87,11 @@ func (p *process) checkGivenUp(it *item, cause error) (grants []*grant) {
 		}
 		return []*grant{it.grant}
 	}
-	p.require(a.guilty || a.unlucky, "%v is healthy, and was given up", it)
-	if p.store == inMemory {
+	p.require(a.guilty || a.unlucky || a.untold, "%v is healthy, and was given up", it)
+	if p.store == inMemory && !p.deadLetter { // the claim is over by now
+		p.require(slices.ContainsFunc(a.grants, func(g *grant) bool { return g.failed && g.last() }), "%v was given up with attempts left", it)
+		return nil
+	} else if p.store == inMemory {
 		p.grantInMemory(a)
 	}
 	for _, g := range a.grants {
@@ -128,7 +140,7 @@ func (f *fleet) orCopy(it *item, ok func(*item) bool) bool {
 func (p *process) checkResult(it *item, err error) {
 	is := func(target error) bool { return errors.Is(err, target) }
 	p.require(err == nil || !it.succeeded, "%v succeeded, and got %v", it, err)
-	if p.deadLetter && (it.poisoned || it.lastAttempt) {
+	if p.deadLetter && (it.poisoned || it.lastAttempt && !p.mayForgive(it.ctx)) {
 		p.require(it.offered, "%v should have gone to DeadLetter", it)
 	}
 	waitedOut := time.Since(it.began) >= cmp.Or(p.wait, p.lease*3/2)

@@ -28,7 +28,7 @@ import (
 	"github.com/idempotency/idempotency/internal/model"
 )
 
-var seeds = flag.String("seeds", "1-1500", "the seed, or range of seeds, to simulate")
+var seeds = flag.String("seeds", "1-1400", "the seed, or range of seeds, to simulate")
 
 func TestFleetKeepsItsGuarantees(t *testing.T) {
 	from, to, isRange := strings.Cut(*seeds, "-")

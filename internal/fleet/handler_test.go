@@ -58,7 +58,7 @@ func (p *process) run(ctx context.Context, items []*item) *call {
 	for _, it := range items {
 		it.grant = p.grantOf(ctx, it)
 		if p.checkRun(it, len(items)); it.grant != nil {
-			it.grant.running = ctx
+			it.grant.caller, it.grant.running = it.ctx, ctx
 		}
 	}
 	defer func() {
@@ -140,7 +140,6 @@ func (p *process) work(ctx context.Context, it *item) error {
 	case it.flaw == miscounts:
 		return errMiscount
 	case it.flaw == endsTx && p.store == transactional:
-		it.endedTransaction = true
 		return fmt.Errorf("%w: %w", idempotency.ErrPoison, ledger.ErrTxEnded)
 	}
 	return errHandler

@@ -72,6 +72,7 @@ func (c *client) call(ctx context.Context, m method, claims []idempotency.Claim)
 	}
 	if what != "" {
 		c.log("%s: %s of %d with %s is %s", c.name, m, len(claims), least.ID, what)
+		req.spoilt = true
 		defer c.badCall()()
 	}
 	defer c.thaw(r)

@@ -23,7 +23,7 @@ type account struct {
 	lapsed  bool // a claim on it has
 	unlucky bool // one has lapsed that may be held against it
 	wiped   bool // the store has lost its record
-	untold  bool // a run could not be matched with its claim
+	untold  bool // a token was granted twice, so its count is not exact
 }
 
 // A grant is one claim, from when the store gave it until it ended or was taken over.
@@ -35,6 +35,7 @@ type grant struct {
 	bystander       bool // another message of its call killed the process
 
 	// What its holder did with it.
+	caller                               context.Context // of the delivery, once it has run
 	running                              context.Context // of the handler, while that runs
 	succeeded, failed, suspected, parked bool
 }
@@ -52,6 +53,7 @@ type request struct {
 	from   *process
 	method method
 	sent   time.Time
+	spoilt bool // the call met with a mishap
 	echo   bool // the network repeated it, which its sender cannot know
 }
 

@@ -48,13 +48,12 @@ type process struct {
 
 // A delivery is one call of a wrapped handler.
 type delivery struct {
-	ctx              context.Context
-	items            []*item
-	events           []idempotency.Event
-	began, returned  time.Time // the latter is when the user's code last did
-	panicked         bool      // the user's code did
-	lostConnections  int
-	endedTransaction bool
+	ctx             context.Context
+	items           []*item
+	events          []idempotency.Event
+	began, returned time.Time // the latter is when the user's code last did
+	panicked        bool      // the user's code did
+	lostConnections int
 }
 
 // An item is a message within a delivery, and what the user's code did with it.
