@@ -87,10 +87,13 @@ func Wrap(pkg string, err error, claims ...idempotency.Claim) error {
 	var hide, restore []string
 	for _, c := range claims {
 		id := short.Form(c.ID)
+		// After a final "=", a quote may as well open a password as close the id.
+		if !strings.ContainsAny(id, ":=") || strings.HasSuffix(strings.TrimSpace(id), "=") {
+			continue
+		}
 		for _, quoted := range [...]string{strconv.Quote(id)[1:], id + `"`, id + "'"} {
-			if mark := "\x00" + strconv.Itoa(len(hide)) + "\x00"; strings.ContainsAny(id, ":=") {
-				hide, restore = append(hide, quoted, mark), append(restore, mark, quoted)
-			}
+			mark := "\x00" + strconv.Itoa(len(hide)) + "\x00"
+			hide, restore = append(hide, quoted, mark), append(restore, mark, quoted)
 		}
 	}
 	text := strings.NewReplacer(hide...).Replace(err.Error())

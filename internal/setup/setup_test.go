@@ -41,7 +41,7 @@ func TestWrapKeepsIDsThatLookLikeSecrets(t *testing.T) {
 // Producers choose the ids, so some are pieces of the text around a password.
 func TestWrapHidesPasswordsWhateverTheIDs(t *testing.T) {
 	for _, leak := range leaks {
-		for _, id := range append([]string{"", "a", ":", "://", "app:", "redis://"}, lookAlikes...) {
+		for _, id := range append([]string{"", "a", ":", "://", "app:", "redis://", "=", "= ", "PASSWORD = "}, lookAlikes...) {
 			text := setup.Wrap("store", errors.New(leak), idempotency.Claim{ID: id}).Error()
 			if strings.Contains(text, "hunter2") || strings.Contains(text, "\x00") {
 				t.Errorf("with the id %q, the error is %q", id, text)
