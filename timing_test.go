@@ -199,13 +199,15 @@ func TestDarkStoreDoesNotOutlastASplitBatchsDeadline(t *testing.T) {
 }
 
 func TestStoreThatIsDarkFromTheStartDoesNotOutlastTheDeadline(t *testing.T) {
-	eachWrapper(t, eachHookedStore, func(t *testing.T, store hookedStore, wrap wrapping) {
-		store.before(answerIn(time.Hour))
-		began := time.Now()
-		err := wrap.around(guard{Store: store}, succeed)(within(t, time.Second), message("a"))
-		wantIs(t, err, idempotency.ErrUnavailable, context.DeadlineExceeded)
-		wantBetween(t, "the delivery", time.Since(began), time.Second, 3*time.Second/2)
-	})
+	for _, dark := range []hook{answerIn(time.Hour), deafFor(time.Minute)} {
+		eachWrapper(t, eachHookedStore, func(t *testing.T, store hookedStore, wrap wrapping) {
+			store.before(dark)
+			began := time.Now()
+			err := wrap.around(guard{Store: store}, succeed)(within(t, time.Second), message("a"))
+			wantIs(t, err, idempotency.ErrUnavailable, context.DeadlineExceeded)
+			wantBetween(t, "the delivery", time.Since(began), time.Second, 3*time.Second/2)
+		})
+	}
 }
 
 func TestCancelledDeliveryWaitsForItsRecord(t *testing.T) {

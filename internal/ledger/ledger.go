@@ -105,7 +105,7 @@ func Overtime(ctx context.Context, returned time.Time) <-chan time.Time {
 	if returned.After(deadline) {
 		deadline = returned
 	}
-	return time.After(time.Until(deadline.Add(400 * time.Millisecond)))
+	return time.After(time.Until(deadline.Add(350 * time.Millisecond)))
 }
 
 // ErrOvertime is why a record that is still on its way counts as not made.

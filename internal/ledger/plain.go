@@ -26,7 +26,7 @@ func (p *Plain) Acquire(ctx context.Context, entries []*Entry, patience *backoff
 		if p.Ledger.Acquire(ctx, entries[i:i+1], patience); e.State != Acquired {
 			continue
 		}
-		switch seen, err := p.Store.Seen(ctx, e.ID); {
+		switch seen, err := p.seen(ctx, e.ID); {
 		case err != nil:
 			p.Ledger.Release(ctx, entries[i:i+1])
 			e.State, e.Err = Unavailable, err
@@ -35,6 +35,24 @@ func (p *Plain) Acquire(ctx context.Context, entries []*Entry, patience *backoff
 			p.Ledger.Release(ctx, entries[i:i+1])
 			e.State = Done
 		}
+	}
+}
+
+// seen keeps to the delivery's deadline, even if the store ignores its context.
+func (p *Plain) seen(ctx context.Context, id string) (bool, error) {
+	overtime := Overtime(ctx, time.Time{})
+	if overtime == nil {
+		return p.Store.Seen(ctx, id)
+	}
+	var seen bool
+	select {
+	case err := <-detach.Go(func() (err error) {
+		seen, err = p.Store.Seen(ctx, id)
+		return err
+	}):
+		return seen, err
+	case <-overtime:
+		return false, ErrOvertime
 	}
 }
 
