@@ -154,9 +154,9 @@ func TestPanickingClaimerIsAFailingOne(t *testing.T) {
 	}
 }
 
-// With a deadline, the record is made on another goroutine.
+// With a deadline, the store is called on another goroutine.
 func TestPanickingPlainStoreLeavesNoClaim(t *testing.T) {
-	for method, want := range map[string]error{"Seen": errPanic, "Remember": nil} {
+	for method, want := range map[string]error{"Seen": idempotency.ErrUnavailable, "Remember": nil} {
 		t.Run(method, func(t *testing.T) {
 			eachWrapper(t, onHookedPlain, func(t *testing.T, store hookedStore, wrap wrapping) {
 				var s script

@@ -40,16 +40,18 @@ func (p *Plain) Acquire(ctx context.Context, entries []*Entry, patience *backoff
 
 // seen keeps to the delivery's deadline, even if the store ignores its context.
 func (p *Plain) seen(ctx context.Context, id string) (bool, error) {
-	overtime := Overtime(ctx, time.Time{})
-	if overtime == nil {
-		return p.Store.Seen(ctx, id)
-	}
 	var seen bool
-	select {
-	case err := <-detach.Go(func() (err error) {
+	ask := func() (err error) {
 		seen, err = p.Store.Seen(ctx, id)
 		return err
-	}):
+	}
+	overtime := Overtime(ctx, time.Time{})
+	if overtime == nil {
+		err := detach.Call(ask)
+		return seen, err
+	}
+	select {
+	case err := <-detach.Go(ask):
 		return seen, err
 	case <-overtime:
 		return false, ErrOvertime
