@@ -57,6 +57,26 @@ func Example() {
 	// <nil>
 }
 
+type Order struct{ ID, Email string }
+
+func sendReceipt(_ context.Context, o Order) error {
+	fmt.Println("sent a receipt to", o.Email)
+	return nil
+}
+
+func ExampleGuard() {
+	guard := idempotency.Guard[Order]{
+		Store: idempotency.NewInMemoryStore(),
+		Key:   func(o Order) string { return idempotency.KeyOf(o.ID) },
+	}
+	handler := guard.Wrap(sendReceipt)
+
+	for range 2 {
+		_ = handler(context.Background(), Order{"1", "a@example.com"})
+	}
+	// Output: sent a receipt to a@example.com
+}
+
 func ExampleInMemoryStore_Forget() {
 	ctx, store := context.Background(), idempotency.NewInMemoryStore()
 	h := idempotency.Wrap(store, charge)
@@ -74,13 +94,13 @@ func ExampleInMemoryStore_Lookup() {
 	_ = h(ctx, order("1", "$5"))
 	_ = h(ctx, order("2", ""))
 	for _, id := range []string{"1", "2"} {
-		record, _ := store.Lookup(ctx, id)
-		fmt.Println(id, "done:", record.Done, "failures:", record.Failures)
+		record, err := store.Lookup(ctx, id)
+		fmt.Println(id, "done:", record.Done, "running:", record.Running, "failures:", record.Failures, err)
 	}
 	// Output:
 	// charged $5
-	// 1 done: true failures: 0
-	// 2 done: false failures: 1
+	// 1 done: true running: false failures: 0 <nil>
+	// 2 done: false running: false failures: 1 <nil>
 }
 
 // The producer's key comes first, and the broker's id serves without one. The

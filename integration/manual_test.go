@@ -23,13 +23,19 @@ type Payment struct {
 }
 
 func manualRedis(ctx context.Context, addr string) (idempotency.Store, error) {
-	rdb := redis.NewClient(&redis.Options{Addr: addr, ContextTimeoutEnabled: true})
+	rdb := redis.NewClient(&redis.Options{Addr: addr, PoolSize: 16, ContextTimeoutEnabled: true})
 	store, err := redisstore.New(ctx, redisstore.GoRedis(rdb), "billing", nil)
 	context.AfterFunc(ctx, func() { _ = rdb.Close() })
 	return store, err
 }
 
-func manualTx(ctx context.Context, db *sql.DB) (func(context.Context, Payment) error, error) {
+func manualTx(ctx context.Context, url string) (func(context.Context, Payment) error, error) {
+	db, err := sql.Open("pgx", url) // import _ "github.com/jackc/pgx/v5/stdlib"
+	if err != nil {
+		return nil, err
+	}
+	db.SetMaxOpenConns(16)
+	db.SetMaxIdleConns(16)
 	store, err := sqlstore.New(ctx, db, sqlstore.Postgres, "billing", nil)
 	if err != nil {
 		return nil, err
@@ -39,12 +45,30 @@ func manualTx(ctx context.Context, db *sql.DB) (func(context.Context, Payment) e
 			_, err := tx.ExecContext(ctx, "INSERT INTO ledger (cents) VALUES ($1)", p.Cents)
 			return err
 		})
+	context.AfterFunc(ctx, func() { _ = db.Close() })
 	return handler, nil
+}
+
+func manualBatchTx(store *sqlstore.Store) func(context.Context, []Payment) (int, error) {
+	handler := sqlstore.WrapBatchTx(idempotency.Guard[Payment]{Store: store},
+		func(ctx context.Context, tx *sql.Tx, payments []Payment) error {
+			cents := make([]int, len(payments))
+			for i, p := range payments {
+				cents[i] = p.Cents
+			}
+			_, err := tx.ExecContext(ctx, "INSERT INTO ledger (cents) SELECT unnest($1::int[])", cents)
+			return err
+		})
+	return handler
 }
 
 func manualSQLite(path string) (*sql.DB, error) {
 	db, err := sql.Open("sqlite", path+"?_pragma=journal_mode(WAL)&_pragma=busy_timeout(5000)")
-	return db, err
+	if err != nil {
+		return nil, err
+	}
+	db.SetMaxOpenConns(2)
+	return db, nil
 }
 
 func TestManualSQLite(t *testing.T) {
@@ -70,16 +94,26 @@ func TestManual(t *testing.T) {
 		t.Errorf("Wrap charged %d cents, with error %v", cents, err)
 	}
 
-	db, err := sql.Open("pgx", servers.For(t, servers.Postgres).URL)
+	url := servers.For(t, servers.Postgres).URL
+	db, err := sql.Open("pgx", url)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer db.Close()
-	if h, err = manualTx(ctx, db); err != nil {
+	if h, err = manualTx(ctx, url); err != nil {
 		t.Fatal(err)
 	}
 	_, err = db.ExecContext(ctx, "CREATE TABLE ledger (cents int)")
 	if err = errors.Join(err, h(ctx, p), h(ctx, p), db.QueryRowContext(ctx, "SELECT sum(cents) FROM ledger").Scan(&cents)); err != nil || cents != 5 {
 		t.Errorf("WrapTx charged %d cents, with error %v", cents, err)
+	}
+
+	shared, err := sqlstore.New(ctx, db, sqlstore.Postgres, "billing", nil)
+	noFault(t, err)
+	next := Payment{Cents: 7}
+	next.Meta.ID = "2"
+	_, err = manualBatchTx(shared)(ctx, []Payment{p, next, next})
+	if err = errors.Join(err, db.QueryRowContext(ctx, "SELECT sum(cents) FROM ledger").Scan(&cents)); err != nil || cents != 12 {
+		t.Errorf("WrapBatchTx brought the sum to %d cents, with error %v", cents, err)
 	}
 }
