@@ -167,3 +167,28 @@ func TestABatchOnADarkStoreReturnsSoonAfterItsDeadline(t *testing.T) {
 		}
 	})
 }
+
+func TestALateClaimIsKeptWhileItsBatchRunsAnotherMessage(t *testing.T) {
+	rare(t, func(t *testing.T, s *scripted, g idempotency.Guard[string]) {
+		s.before = func(context.Context, method) error {
+			time.Sleep(rareLease / 3)
+			return nil
+		}
+		h := g.WrapEach(func(_ context.Context, ids []string) []error {
+			if ids[0] == "b" {
+				wantHeld(t, s, "a")
+			}
+			return nil
+		})
+		err := errors.Join(h(t.Context(), []string{"from which it learns that the store is slow"})...)
+		s.Edit("b", func(r *model.Record) { r.Tally = int64(ledger.Suspicion) }) // so it is claimed again, and runs first
+		ready := time.Now().Add(rareLease + time.Millisecond)
+		s.before = func(context.Context, method) error {
+			time.Sleep(max(time.Until(ready), time.Millisecond))
+			return nil
+		}
+		if err = errors.Join(append(h(t.Context(), []string{"a", "b"}), err)...); err != nil {
+			t.Error(err)
+		}
+	})
+}

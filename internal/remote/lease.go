@@ -3,7 +3,6 @@ package remote
 import (
 	"context"
 	"errors"
-	"math"
 	"sync"
 	"time"
 
@@ -55,8 +54,11 @@ func (l *lease) add(c *claim, asked time.Time) bool {
 func (l *lease) protect(c *claim, cancel context.CancelCauseFunc) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.cancel = cancel
-	return l.over.Err() == nil && !l.claims[c].ending && time.Since(l.claims[c].asked) < l.store.Lease
+	held := l.over.Err() == nil && !l.claims[c].ending && time.Since(l.claims[c].asked) < l.store.Lease
+	if held {
+		l.cancel = cancel
+	}
+	return held
 }
 
 // ending and remove do nothing if l is nil.
@@ -79,13 +81,15 @@ func (l *lease) remove(c *claim) {
 	}
 }
 
+// lose does nothing unless a handler relies on the claims, as a transaction does not.
+// One whose answer took a lease may be fresh in the store, and a renewal will tell.
 func (l *lease) lose() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.over.Err() == nil && l.cancel != nil {
 		l.cancel(l.store.ErrLeaseLost)
+		l.end()
 	}
-	l.end()
 }
 
 // age returns how much of its lease the oldest claim has used.
@@ -107,15 +111,11 @@ func (l *lease) keep() {
 		if errors.Is(l.caller.Err(), context.DeadlineExceeded) {
 			if extra--; extra < 0 {
 				l.lose()
+				l.end()
 				return
 			}
 		}
-		// A timer, as a renewal can hang for longer than the lease.
-		left := length - l.age()
-		if l.store.Transactor != nil { // the first commit wins, so it may as well go on
-			left = math.MaxInt64
-		}
-		lapse := time.AfterFunc(left, l.lose)
+		lapse := time.AfterFunc(length-l.age(), l.lose) // a timer, as a renewal can hang for longer than the lease
 		for patience := (backoff.Timer{Limit: length}); !l.renew(l.over) && patience.Sleep(l.over); {
 		}
 		lapse.Stop()
