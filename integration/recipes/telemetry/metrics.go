@@ -19,7 +19,7 @@ import (
 // serveMetrics returns a Guard.Observe, and serves its metrics to Prometheus
 // until the process ends. Call it once.
 func serveMetrics(consumer string) (func(context.Context, idempotency.Event), error) {
-	exporter, err := prometheus.New()
+	exporter, err := prometheus.New(prometheus.WithoutScopeInfo())
 	if err != nil {
 		return nil, err
 	}
