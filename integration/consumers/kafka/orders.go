@@ -35,6 +35,10 @@ func decode(r *kgo.Record) order {
 
 // insert is the handler. It gets the orders that are not duplicates.
 func insert(ctx context.Context, tx pgx.Tx, orders []order) error {
+	// A lock timeout is retried and not counted, whereas a missed deadline is an attempt.
+	if _, err := tx.Exec(ctx, "SET LOCAL lock_timeout = '5s'"); err != nil {
+		return err
+	}
 	var batch pgx.Batch
 	for _, o := range orders {
 		batch.Queue("INSERT INTO orders (id, cents) VALUES ($1, $2)", o.ID, o.Cents)
