@@ -45,7 +45,14 @@ func followDocs(t *testing.T, s *shop) {
 		t.Fatalf("%v: %s", err, out)
 	}
 
-	s.publish(0, strings.Split(find("(?s)<<'EOF'\n(\\{.*?)\nEOF")[0][1], "\n")...)
+	samples := find("(?s)<<'EOF'\n(.*?)\nEOF")
+	s.publish(0, strings.Split(samples[0][1], "\n")...)
+	stop := s.start()
+	s.wantCommitted(5, 0)
+	s.wantOnce(2, "3", "4")
+	stop()
+
+	s.publish(0, strings.Split(samples[1][1], "\n")...)
 	cmd := s.command(program)
 	cmd.Env = append(cmd.Env, "METRICS_ADDR=127.0.0.1:0")
 	stderr, err := cmd.StderrPipe()
@@ -57,8 +64,6 @@ func followDocs(t *testing.T, s *shop) {
 	if !ok {
 		t.Fatalf("the program began with %q", line)
 	}
-	s.wantCommitted(5, 0)
-	s.wantOnce(2, "3", "4")
 
 	// The sample output, and every metric that a query names.
 	promised := find(`(?m)^idempotency_.*\} \d+$|\bidempotency_\w+_(?:total|bucket|sum|count)\b`)
