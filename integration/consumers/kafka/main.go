@@ -58,6 +58,7 @@ func run(ctx context.Context, brokers []string, postgresURL string) error {
 		RequireKey:  true,
 		Fingerprint: func(o order) string { return strconv.FormatInt(o.Cents, 10) },
 		MaxAttempts: 5,
+		Wait:        10 * time.Second, // with two lock timeouts, this must end before the deadline in write
 		DeadLetter:  parkIn(pool),
 	}
 	c := consumer{handle: sqlstore.WrapBatchIn(guard, sqlstore.Pgx(pool), insert), park: guard.DeadLetter}

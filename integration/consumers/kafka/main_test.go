@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/idempotency/idempotency/integration/consumers/internal/consumertest"
 	"github.com/idempotency/idempotency/integration/internal/servers"
+	"github.com/idempotency/idempotency/sqlstore"
 )
 
 func TestMain(m *testing.M) {
@@ -35,7 +37,7 @@ func TestConsumer(t *testing.T) {
 		"bad records are parked":              badRecords,
 		"a failing record is retried":         failingRecord,
 		"a broken table parks nothing":        brokenTable,
-		"a long lock is waited out":           longLock,
+		"a long lock costs no attempt":        longLock,
 		"failed parking keeps the record":     failedParking,
 		"a failed commit is made up for":      failedCommit,
 		"aborted records are left out":        abortedRecords,
@@ -143,18 +145,22 @@ func brokenTable(_ *testing.T, s *shop) {
 	s.wantOnce(20)
 }
 
-// longLock checks that the batch stays whole. Had it missed its deadline, its orders
-// would have been run, and charged, one at a time.
-func longLock(_ *testing.T, s *shop) {
-	s.exec("CREATE SEQUENCE tries")
-	s.onInsert("a0", "PERFORM nextval('tries')")
-	release := s.holdAt("a5")
-	s.publish(0, orders("a", 10)...)
+func longLock(t *testing.T, s *shop) {
+	release := s.holdAt("a0")
+	s.publish(0, orders("a", 1)...)
 	s.start()
-	s.want("SELECT last_value > 1 FROM tries", "true")
+	s.waitUntilHeld()
+	s.publish(1, orders("b", 1)...)
+	s.wantCommitted(0, 1) // so the poll that met the lock has given up
+	store, err := sqlstore.New(t.Context(), stdlib.OpenDBFromPool(s.db), sqlstore.Postgres, group, nil)
+	must(t, err)
+	if record, err := store.Lookup(t.Context(), "a0"); err != nil || record.Failures != 0 {
+		t.Errorf("the order's record is %+v, %v; want no failures", record, err)
+	}
+
 	release()
-	s.wantCommitted(10, 0)
-	s.want("SELECT count(*) FROM orders GROUP BY xmin::text", "10")
+	s.wantCommitted(1, 1)
+	s.wantOnce(2)
 }
 
 func failedParking(_ *testing.T, s *shop) {
