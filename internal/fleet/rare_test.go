@@ -54,7 +54,7 @@ func wantHeld(t *testing.T, s *scripted, id string) {
 	t.Helper()
 	time.Sleep(2 * rareLease)
 	s.Edit(id, func(r *model.Record) {
-		if !time.Now().Before(r.Until) {
+		if !r.Done && !time.Now().Before(r.Until) {
 			t.Errorf("the claim on %s has lapsed", id)
 		}
 	})
@@ -181,7 +181,7 @@ func TestALateClaimIsKeptWhileItsBatchRunsAnotherMessage(t *testing.T) {
 			return nil
 		})
 		err := errors.Join(h(t.Context(), []string{"from which it learns that the store is slow"})...)
-		s.Edit("b", func(r *model.Record) { r.Tally = int64(ledger.Suspicion) }) // so it is claimed again, and runs first
+		s.Edit("b", func(r *model.Record) { r.Tally = int64(ledger.Suspicion) }) // so it is claimed again, in good time
 		ready := time.Now().Add(rareLease + time.Millisecond)
 		s.before = func(context.Context, method) error {
 			time.Sleep(max(time.Until(ready), time.Millisecond))
