@@ -5,20 +5,25 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strconv"
-	"syscall"
 	"time"
 )
 
 const (
-	workers  = 3
-	handlers = 8 // in each worker
+	workers   = 3
+	handlers  = 8 // in each worker
+	batchSize = 10
 
 	// The times are far below their defaults, so that a trial takes seconds.
 	ackWait    = time.Second
 	lease      = 2 * time.Second
 	retryDelay = 100 * time.Millisecond
 	stall      = ackWait * 3 / 2
+	frozenFor  = lease * 3 / 2
 	step       = 25 * time.Millisecond // a handler's other work, on each side of its write
+
+	// PostgreSQL ends a transaction that is idle this long, as a dark worker's may hold
+	// the lock on its record. One that is stalled and then frozen is left alive.
+	idleLimit = frozenFor + stall + time.Second
 
 	failPercent  = 5
 	stallPercent = 1
@@ -32,12 +37,22 @@ type order struct {
 	Fail, Stall bool
 }
 
-// A blow is a signal for a worker, due once so many messages have gone out.
+// A fault is what happens to a worker, which is then replaced.
+type fault int
+
+const (
+	kill      fault = iota // SIGKILL
+	terminate              // SIGTERM
+	freeze                 // SIGSTOP until its leases have lapsed; it then finishes what it had begun
+	darken                 // its connections pass nothing more, and the servers never see them close
+)
+
+// A blow is a fault for a worker, due once so many messages have gone out.
 // Counting messages, not time, hits a slow strategy as often as a quick one.
 type blow struct {
 	after  uint64
 	worker int
-	signal syscall.Signal
+	fault  fault
 }
 
 // A plan is what every strategy has to get through.
@@ -47,7 +62,10 @@ type plan struct {
 	blows    []blow
 }
 
-func newPlan(orders, duplicates, kills int, seed uint64) plan {
+// faults is how many of each a plan has.
+type faults [darken + 1]int
+
+func newPlan(orders, duplicates int, counts faults, seed uint64) plan {
 	random := rand.New(rand.NewPCG(seed, 0))
 	fail, stalls, twice := random.Perm(orders), random.Perm(orders), random.Perm(orders)
 	due := make([][]order, orders+maxLag)
@@ -63,10 +81,12 @@ func newPlan(orders, duplicates, kills int, seed uint64) plan {
 	}
 
 	p := plan{orders: orders, messages: slices.Concat(due...)}
-	for _, signal := range append(slices.Repeat([]syscall.Signal{syscall.SIGKILL}, kills), syscall.SIGTERM) {
-		// Not at either end, where a worker may be idle.
-		after := (0.1 + 0.8*random.Float64()) * float64(len(p.messages))
-		p.blows = append(p.blows, blow{uint64(after), random.IntN(workers), signal})
+	for f, count := range counts {
+		for range count {
+			// Not at either end, where a worker may be idle.
+			after := (0.1 + 0.8*random.Float64()) * float64(len(p.messages))
+			p.blows = append(p.blows, blow{uint64(after), random.IntN(workers), fault(f)})
+		}
 	}
 	slices.SortStableFunc(p.blows, func(a, b blow) int { return cmp.Compare(a.after, b.after) })
 	return p

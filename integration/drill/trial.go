@@ -2,88 +2,52 @@ package main
 
 import (
 	"context"
-	"database/sql"
+	"crypto/rand"
 	"encoding/json"
-	"errors"
-	"fmt"
-	"os/exec"
-	"syscall"
+	"strings"
 	"time"
 
-	_ "github.com/jackc/pgx/v5/stdlib"
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/idempotency/idempotency/integration/internal/servers"
 )
 
-const stream, durable = "orders", "ledger"
-
-// A site is one process's connections to the two servers.
-type site struct {
-	natsURL, postgresURL string
-	js                   jetstream.JetStream
-	db                   *sql.DB
-}
-
-func connect(natsURL, postgresURL string) (*site, error) {
-	conn, err := nats.Connect(natsURL)
-	if err != nil {
-		return nil, err
-	}
-	js, jsErr := jetstream.New(conn)
-	db, dbErr := sql.Open("pgx", postgresURL)
-	if err := errors.Join(jsErr, dbErr); err != nil {
-		conn.Close()
-		return nil, err
-	}
-	db.SetMaxIdleConns(2 * handlers)
-	return &site{natsURL, postgresURL, js, db}, nil
-}
-
-func (s *site) close() {
-	s.js.Conn().Close()
-	s.db.Close()
-}
+// A lab is the servers that the trials share.
+type lab struct{ broker, database *servers.Server }
 
 type result struct {
 	deliveries  uint64
 	lost, twice int
 }
 
+// newSite returns a site under a name that no other trial has.
+func (l lab) newSite(ctx context.Context) (*site, error) {
+	return connect(ctx, "trial_"+strings.ToLower(rand.Text()), l.broker.URL, l.database.URL, false)
+}
+
 // trial takes one strategy through the plan, until every message is acked.
-func (s *site) trial(ctx context.Context, p plan, strategy string) (r result, err error) {
+func (l lab) trial(ctx context.Context, p plan, strategy string) (r result, err error) {
+	s, err := l.newSite(ctx)
+	if err != nil {
+		return r, err
+	}
+	defer s.close()
 	consumer, err := s.prepare(ctx, p)
 	if err != nil {
 		return r, err
 	}
-	ctx, killAll := context.WithCancel(ctx)
-	var started []*exec.Cmd
-	defer func() {
-		killAll()
-		for _, worker := range started {
-			_ = worker.Wait() // only an early return leaves any to reap
-		}
-	}()
-	var fleet [workers]*exec.Cmd
-	hire := func(i int) (err error) {
-		if fleet[i], err = s.spawn(ctx, strategy); err == nil {
-			started = append(started, fleet[i])
-		}
-		return err
-	}
-	for i := range fleet {
-		if err := hire(i); err != nil {
+	f := &fleet{lab: l, strategy: strategy, site: s.name}
+	defer f.close()
+	for i := range workers {
+		if err := f.hire(ctx, i); err != nil {
 			return r, err
 		}
 	}
-
-	killed := map[*exec.Cmd]bool{}
 	for _, b := range p.blows {
 		if _, err := await(ctx, consumer, func(c *jetstream.ConsumerInfo) bool { return c.Delivered.Stream >= b.after }); err != nil {
 			return r, err
 		}
-		victim := fleet[b.worker]
-		killed[victim] = b.signal == syscall.SIGKILL
-		if err := errors.Join(victim.Process.Signal(b.signal), hire(b.worker)); err != nil {
+		if err := f.strike(ctx, b); err != nil {
 			return r, err
 		}
 	}
@@ -92,33 +56,23 @@ func (s *site) trial(ctx context.Context, p plan, strategy string) (r result, er
 		return r, err
 	}
 
-	// A stalled handler may still write after a copy's ack, so count only once all have left.
-	for _, worker := range fleet {
-		if err := worker.Process.Signal(syscall.SIGTERM); err != nil {
-			return r, err
-		}
-	}
-	for _, worker := range started {
-		if err := worker.Wait(); err != nil && !killed[worker] {
-			return r, fmt.Errorf("a worker did not stop cleanly: %w", err)
-		}
+	// A stalled or frozen handler may still write after a copy's ack, so count only once all have left.
+	if err := f.stop(); err != nil {
+		return r, err
 	}
 	r, err = s.count(ctx, p.orders)
 	r.deliveries = info.Delivered.Consumer
 	return r, err
 }
 
-// prepare clears away the last trial and publishes the plan's messages.
+// prepare makes the site's tables and stream, and publishes the plan's messages.
 func (s *site) prepare(ctx context.Context, p plan) (jetstream.Consumer, error) {
 	// The ledger has no unique key, which would do the strategies' work for them.
-	if _, err := s.db.ExecContext(ctx, `DROP TABLE IF EXISTS ledger, seen, idempotency_keys;
-		CREATE TABLE ledger (id text); CREATE TABLE seen (id text PRIMARY KEY)`); err != nil {
+	if _, err := s.db.ExecContext(ctx, "CREATE SCHEMA "+s.name+
+		"; CREATE TABLE ledger (id text); CREATE TABLE seen (id text PRIMARY KEY)"); err != nil {
 		return nil, err
 	}
-	if err := s.js.DeleteStream(ctx, stream); err != nil && !errors.Is(err, jetstream.ErrStreamNotFound) {
-		return nil, err
-	}
-	orders, err := s.js.CreateStream(ctx, jetstream.StreamConfig{Name: stream})
+	orders, err := s.js.CreateStream(ctx, jetstream.StreamConfig{Name: s.name})
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +82,7 @@ func (s *site) prepare(ctx context.Context, p plan) (jetstream.Consumer, error) 
 			return nil, err
 		}
 		// No Nats-Msg-Id: the duplicates stand for those that the server's window misses.
-		if _, err := s.js.Publish(ctx, stream, body); err != nil {
+		if _, err := s.js.Publish(ctx, s.name, body); err != nil {
 			return nil, err
 		}
 	}

@@ -5,13 +5,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"log"
-	"os"
-	"os/exec"
 	"slices"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
@@ -22,62 +18,37 @@ import (
 // workerEnv names the strategy of a process that is to be a worker.
 const workerEnv = "IDEMPOTENCY_DRILL_WORKER"
 
-// spawn runs this program again as a worker, and returns once it is consuming.
-func (s *site) spawn(ctx context.Context, strategy string) (*exec.Cmd, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
-	cmd := exec.CommandContext(ctx, self, s.natsURL, s.postgresURL)
-	cmd.Env, cmd.Stderr = append(os.Environ(), workerEnv+"="+strategy), os.Stderr
-	if _, err := cmd.StdinPipe(); err != nil {
-		return nil, err
-	}
-	ready, err := cmd.StdoutPipe()
-	if err != nil {
-		return nil, err
-	}
-	if err := cmd.Start(); err != nil {
-		return nil, err
-	}
-	if _, err := ready.Read(make([]byte, 1)); err != nil {
-		return nil, fmt.Errorf("a worker did not start: %w", errors.Join(err, cmd.Wait()))
-	}
-	return cmd, nil
-}
-
 // work consumes orders until ctx ends, then finishes those that it has begun.
-func work(ctx context.Context, name, natsURL, postgresURL string) error {
-	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // ends when the drill does, however it dies
-		os.Exit(1)
-	}()
-	s, err := connect(natsURL, postgresURL)
+func work(ctx context.Context, name, siteName, natsURL, postgresURL string) error {
+	strategy := strategies[slices.IndexFunc(strategies, func(s strategy) bool { return s.name == name })]
+	s, err := connect(ctx, siteName, natsURL, postgresURL, strategy.onPgx)
 	if err != nil {
 		return err
 	}
 	defer s.close()
-	store, err := sqlstore.New(ctx, s.db, sqlstore.Postgres, durable, nil)
+	store, err := sqlstore.New(ctx, s.db.DB, sqlstore.Postgres, durable, nil)
 	if err != nil {
 		return err
 	}
-	consumer, err := s.js.Consumer(ctx, stream, durable)
+	consumer, err := s.js.Consumer(ctx, s.name, durable)
 	if err != nil {
 		return err
 	}
-	strategy := strategies[slices.IndexFunc(strategies, func(s strategy) bool { return s.name == name })]
-	handle := strategy.guard(s.db, idempotency.Guard[order]{Store: store, Lease: lease})
+	handle, size := strategy.wrap(s.db, guard{Store: store, Lease: lease}), 1
+	if strategy.batched {
+		size = batchSize
+	}
 	fmt.Println("ready")
 
 	group, ctx := errgroup.WithContext(ctx)
 	for range handlers {
 		group.Go(func() error {
 			for ctx.Err() == nil {
-				m, err := consumer.Next(jetstream.FetchMaxWait(ackWait / 4))
+				messages, orders, err := fetch(consumer, size)
 				if err == nil {
-					err = deliver(context.WithoutCancel(ctx), m, handle)
+					err = deliver(context.WithoutCancel(ctx), messages, orders, handle)
 				}
-				if err != nil && !errors.Is(err, nats.ErrTimeout) {
+				if err != nil {
 					return err
 				}
 			}
@@ -87,20 +58,44 @@ func work(ctx context.Context, name, natsURL, postgresURL string) error {
 	return group.Wait()
 }
 
-func deliver(ctx context.Context, m jetstream.Msg, handle handler) error {
-	var o order
-	meta, err := m.Metadata()
-	if err := errors.Join(err, json.Unmarshal(m.Data(), &o)); err != nil {
+func fetch(consumer jetstream.Consumer, size int) (messages []jetstream.Msg, orders []order, _ error) {
+	batch, err := consumer.Fetch(size, jetstream.FetchMaxWait(ackWait/4))
+	if err != nil {
+		return nil, nil, err
+	}
+	for m := range batch.Messages() {
+		var o order
+		meta, err := m.Metadata()
+		if err := errors.Join(err, json.Unmarshal(m.Data(), &o)); err != nil {
+			return nil, nil, err
+		}
+		if meta.NumDelivered > 1 {
+			o.Fail, o.Stall = false, false
+		}
+		messages, orders = append(messages, m), append(orders, o)
+	}
+	return messages, orders, batch.Error()
+}
+
+// deliver goes on after an order that fails, so that the later ones keep their faults.
+func deliver(ctx context.Context, messages []jetstream.Msg, orders []order, handle handler) error {
+	if len(orders) == 0 {
+		return nil
+	}
+	n, failure := handle(ctx, orders)
+	for _, m := range messages[:n] {
+		if err := m.Ack(); err != nil {
+			return err
+		}
+	}
+	if failure == nil {
+		return nil
+	}
+	if !errors.Is(failure, errPlanned) && !errors.Is(failure, idempotency.ErrInFlight) {
+		log.Printf("order %s: %v", orders[n].Meta.ID, failure)
+	}
+	if err := messages[n].NakWithDelay(retryDelay); err != nil {
 		return err
 	}
-	if meta.NumDelivered > 1 {
-		o.Fail, o.Stall = false, false
-	}
-	if err = handle(ctx, o); err == nil {
-		return m.Ack()
-	}
-	if !errors.Is(err, errPlanned) && !errors.Is(err, idempotency.ErrInFlight) {
-		log.Printf("order %s: %v", o.Meta.ID, err)
-	}
-	return m.NakWithDelay(retryDelay)
+	return deliver(ctx, messages[n+1:], orders[n+1:], handle)
 }
