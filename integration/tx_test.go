@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"database/sql"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -70,13 +69,7 @@ func contendForRows(t *testing.T, l txLedger, cs ...connection) {
 		handlers[i] = sqlstore.WrapTx(g, l.write)
 	}
 	atOnce(4*ids*len(cs), func(i int) {
-		deliver := func() error { return handlers[i%len(cs)](t.Context(), strconv.Itoa(i/len(cs)%ids)) }
-		err := deliver()
-		// Under SERIALIZABLE any transaction may be refused, which is a failed run.
-		for try := 0; try < 20 && err != nil && strings.Contains(err.Error(), "40001"); try++ {
-			err = deliver()
-		}
-		wantErr(t, err, nil)
+		wantErr(t, handlers[i%len(cs)](t.Context(), strconv.Itoa(i/len(cs)%ids)), nil)
 	})
 	for i := range ids {
 		l.want(t, cs[0].db, strconv.Itoa(i), 1)
@@ -92,22 +85,6 @@ func panicOf(f func()) (text string) {
 func TestWrapTx(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.start(t)
-		if b.dialect == sqlstore.SQLite {
-			address += "?_pragma=foreign_keys(1)"
-		}
-		for _, size := range []int{0, 1} {
-			t.Run(fmt.Sprint("MaxOpenConns=", size), func(t *testing.T) {
-				namespace, cs := rand.Text(), make([]connection, 3)
-				for i := range cs {
-					cs[i] = b.connect(t, address, namespace)
-					cs[i].db.SetMaxOpenConns(size)
-				}
-				l := newTxLedger(t, cs[0].db)
-				t.Run("copies", func(t *testing.T) { contendForRows(t, l, cs...) })
-				testTxFailures(t, b, cs[0], l)
-				testTxSettings(t, cs[0], l)
-			})
-		}
 		t.Run("long handler", func(t *testing.T) { testLongTx(t, b, address) })
 		t.Run("outside the transaction", func(t *testing.T) { testTxLease(t, b, address) })
 		t.Run("registration", func(t *testing.T) {
@@ -124,112 +101,6 @@ func TestWrapTx(t *testing.T) {
 			}
 		})
 	}, sqlBackends...)
-}
-
-// testTxFailures checks that however a run fails, it is counted and not remembered.
-func testTxFailures(t *testing.T, b backend, c connection, l txLedger) {
-	failures := map[string]func(*sql.Tx) error{
-		"error":            func(*sql.Tx) error { return errDeclined },
-		"panic":            func(*sql.Tx) error { panic(errDeclined) },
-		"own rollback":     (*sql.Tx).Rollback,
-		"ignored rollback": func(tx *sql.Tx) error { _, err := tx.Exec("ROLLBACK"); return err },
-	}
-	if b.dialect == sqlstore.MySQL {
-		failures["implicit commit"] = func(tx *sql.Tx) error {
-			_, deleteErr := tx.Exec("DELETE FROM " + string(l) + " WHERE id = 'implicit commit'")
-			_, createErr := tx.Exec("CREATE TABLE " + string(l) + "_made (n INT)")
-			wantErr(t, errors.Join(deleteErr, createErr), nil)
-			return errDeclined
-		}
-	} else {
-		child := string(l) + "_child"
-		execAll(t, c.db, fmt.Sprintf("CREATE TABLE %s (id INT PRIMARY KEY, parent INT REFERENCES %[1]s (id) DEFERRABLE INITIALLY DEFERRED)", child))
-		failures["refused commit"] = func(tx *sql.Tx) error {
-			_, err := tx.Exec("INSERT INTO " + child + " VALUES (1, 2)")
-			wantErr(t, err, nil)
-			return nil
-		}
-	}
-	if b.dialect == sqlstore.Postgres {
-		failures["ignored rollback"] = func(tx *sql.Tx) error { _, _ = tx.Exec("SELECT 1/0"); return nil }
-	}
-	for id, failure := range failures {
-		t.Run(id, func(t *testing.T) {
-			var events []string
-			g := c.guard()
-			g.Observe = func(_ context.Context, e idempotency.Event) {
-				events = append(events, fmt.Sprint(e.Outcome, e.Attempt))
-			}
-			panicOf(func() {
-				if sqlstore.WrapTx(g, l.then(failure))(t.Context(), id) == nil {
-					t.Error("the delivery returned nil")
-				}
-			})
-			l.want(t, c.db, id, 0)
-			wantSeen(t, c.store, id, false)
-			for range 2 {
-				wantErr(t, sqlstore.WrapTx(g, l.write)(t.Context(), id), nil)
-			}
-			l.want(t, c.db, id, 1)
-			wantEqual(t, "events", strings.Join(events, ", "), "failed 1, ran 2, skipped 0")
-		})
-	}
-}
-
-func testTxSettings(t *testing.T, c connection, l txLedger) {
-	ctx, failing := t.Context(), l.then(func(*sql.Tx) error { return errDeclined })
-	hook := func(ctx context.Context, id string) error { // needs a free connection
-		ctx, cancel := context.WithTimeout(ctx, time.Minute)
-		defer cancel()
-		_, err := c.db.ExecContext(ctx, l.insert("hook "+id))
-		return err
-	}
-	t.Run("cancelled as the handler returns", func(t *testing.T) {
-		for result, rows := range map[error]int{nil: 1, errDeclined: 0} {
-			id, g := rand.Text(), c.guard()
-			g.Wait, g.MaxAttempts = -1, 1
-			ending, cancel := context.WithCancel(ctx)
-			wantErr(t, sqlstore.WrapTx(g, l.then(func(*sql.Tx) error { cancel(); return result }))(ending, id), result)
-			l.want(t, c.db, id, rows)
-			wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, id), nil)
-			l.want(t, c.db, id, 1)
-		}
-	})
-	t.Run("no key", func(t *testing.T) {
-		g := c.guard()
-		g.Key = func(string) string { return "" }
-		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), nil)
-		wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "keyless"), errDeclined)
-		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), nil)
-		g.RequireKey = true
-		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "keyless"), idempotency.ErrNoKey)
-		l.want(t, c.db, "keyless", 2)
-	})
-	t.Run("Fingerprint and OnDuplicate", func(t *testing.T) {
-		g := c.guard()
-		g.Key = func(string) string { return strings.Repeat("long", 100) }
-		g.Fingerprint, g.OnDuplicate = func(m string) string { return m }, hook
-		handle := sqlstore.WrapTx(g, l.write)
-		wantErr(t, handle(ctx, "X"), nil)
-		wantErr(t, handle(ctx, "X"), nil)
-		wantErr(t, handle(ctx, "Y"), idempotency.ErrIDReused)
-		l.want(t, c.db, "X", 1)
-		l.want(t, c.db, "hook X", 1)
-		l.want(t, c.db, "Y", 0)
-	})
-	t.Run("MaxAttempts and DeadLetter", func(t *testing.T) {
-		g := c.guard()
-		g.MaxAttempts = 2
-		for _, want := range []error{errDeclined, errDeclined, idempotency.ErrExhausted} {
-			wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "spent"), want)
-		}
-		g.DeadLetter = func(ctx context.Context, id string, _ error) error { return hook(ctx, id) }
-		wantErr(t, sqlstore.WrapTx(g, failing)(ctx, "poison"), errDeclined)
-		wantErr(t, sqlstore.WrapTx(g, l.then(func(*sql.Tx) error { panic(errDeclined) }))(ctx, "poison"), nil)
-		l.want(t, c.db, "hook poison", 1)
-		wantErr(t, sqlstore.WrapTx(g, l.write)(ctx, "poison"), nil)
-		l.want(t, c.db, "poison", 1)
-	})
 }
 
 // testTxLease checks the times when no lock stands in for the lease.

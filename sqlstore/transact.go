@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/idempotency/idempotency"
@@ -218,6 +219,8 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		return failure
 	case standing == disconnected, after == disconnected, ours && why == disconnected:
 		return &remote.Trouble{Err: failure, Disconnected: true}
+	case !ours && t.overtaken(ctx, rs): // the handler may have met the winner's rows
+		return &remote.Trouble{Err: failure}
 	case !ours:
 		return failure
 	case why == aborted:
@@ -230,6 +233,11 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 	}
 	return fmt.Errorf("%w: the transaction was rolled back, as it could not write the record; it must be on the store's own database, with the right to write there: %w",
 		idempotency.ErrUnavailable, failure)
+}
+
+// overtaken reports whether another transaction has committed any of rs.
+func (t *transactions[T]) overtaken(ctx context.Context, rs []*request) bool {
+	return t.store.read(ctx, rs, "") == nil && slices.ContainsFunc(rs, (*request).done)
 }
 
 // rehearse sends the statements of a transaction, and rolls it back.
