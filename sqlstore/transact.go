@@ -215,6 +215,8 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		return fmt.Errorf("%w: %w", errEnded, failure)
 	case why == contended, why == locked, why == readOnly, ours && ctx.Err() != nil:
 		return &remote.Trouble{Err: failure}
+	case ours && why == aborted: // for which some drivers drop the connection
+		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
 	case !ours && interrupted: // which is how some drivers lose a connection
 		return failure
 	case standing == disconnected, after == disconnected, ours && why == disconnected:
@@ -223,8 +225,6 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		return &remote.Trouble{Err: failure}
 	case !ours:
 		return failure
-	case why == aborted:
-		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
 	case errors.Is(failure, errSuperseded):
 		if t.store.read(ctx, rs, "") != nil || len(filter(rs, (*request).owned)) < len(rs) {
 			return &remote.Trouble{Err: failure}
