@@ -69,7 +69,8 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 
 	// The transaction outlives a cancellation, and a deadline by one lease.
 	txCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	if deadline, ok := ctx.Deadline(); ok {
+	deadline, hasDeadline := ctx.Deadline()
+	if hasDeadline {
 		defer time.AfterFunc(time.Until(deadline.Add(want.Lease)), cancel).Stop()
 	}
 	var tx T
@@ -115,6 +116,9 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 			err = &remote.Trouble{Err: cmp.Or(failure, wrap(errNoAnswer)), Disconnected: failure != nil}
 		}
 	}()
+	if w, ok := t.transactor.(watcher[T]); ok && hasDeadline {
+		defer w.watch(txCtx, tx)()
+	}
 	failure = handler(context.WithValue(ctx, t, &tx))
 	return nil
 }

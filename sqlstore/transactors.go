@@ -3,6 +3,8 @@ package sqlstore
 import (
 	"context"
 	"database/sql"
+	"net"
+	"reflect"
 )
 
 // Pgx adapts a *pgxpool.Pool. Give the store the same pool, through pgx's
@@ -10,11 +12,16 @@ import (
 // the import.
 func Pgx[P interface {
 	Begin(context.Context) (T, error)
-}, T pgxTx[R], R interface{ RowsAffected() int64 }](pool P) Transactor[T] {
-	if _, ok := any(pool).(T); ok {
+}, T interface {
+	pgxTx[R]
+	Conn() C
+}, R interface{ RowsAffected() int64 }, C interface{ PgConn() G }, G interface{ Conn() net.Conn }](pool P) Transactor[T] {
+	if v := reflect.ValueOf(pool); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
+		panic("sqlstore: the pool is nil; pass the result of pgxpool.New")
+	} else if _, ok := any(pool).(T); ok {
 		panic("sqlstore: Pgx got a transaction, inside which nothing really commits; pass the pool")
 	}
-	return pgxPool[T, R](pool.Begin)
+	return pgxPool[T, R]{pool.Begin, func(tx T) net.Conn { return tx.Conn().PgConn().Conn() }}
 }
 
 type pgxTx[R any] interface {
@@ -23,10 +30,25 @@ type pgxTx[R any] interface {
 	Rollback(context.Context) error
 }
 
-type pgxPool[T pgxTx[R], R interface{ RowsAffected() int64 }] func(context.Context) (T, error)
+type pgxPool[T pgxTx[R], R interface{ RowsAffected() int64 }] struct {
+	begin  func(context.Context) (T, error)
+	socket func(T) net.Conn
+}
 
-func (begin pgxPool[T, R]) Begin(ctx context.Context, opts *sql.TxOptions) (T, error) {
-	tx, err := begin(ctx)
+// A watcher is a Transactor whose driver does not end a transaction with its context.
+type watcher[T any] interface {
+	// watch does that, until stop is called.
+	watch(ctx context.Context, tx T) (stop func() bool)
+}
+
+// The socket is the only part of a pgx.Tx that is safe to touch while a handler has it.
+func (p pgxPool[T, R]) watch(ctx context.Context, tx T) (stop func() bool) {
+	socket := p.socket(tx)
+	return context.AfterFunc(ctx, func() { _ = socket.Close() })
+}
+
+func (p pgxPool[T, R]) Begin(ctx context.Context, opts *sql.TxOptions) (T, error) {
+	tx, err := p.begin(ctx)
 	if level := opts.Isolation; err == nil && level != sql.LevelDefault {
 		if level == sql.LevelSnapshot {
 			level = sql.LevelRepeatableRead
