@@ -30,6 +30,7 @@ type claim struct {
 	deposit ledger.History // added in advance, and taken back unless the process dies
 	stored  ledger.History // before the deposit
 	lease   *lease         // nil until it is acquired
+	retry   retry          // of its transaction
 
 	// A request got no answer, so it may yet arrive. The token is then kept: asking
 	// again finds the claim, and releasing it is done again later.
@@ -111,7 +112,7 @@ func (d *delivery) ask(ctx, asking context.Context, entries []*ledger.Entry, err
 			continue
 		case r.State == Acquired:
 			c.stored, d.claims[e] = max(ledger.History(r.Tally)-c.deposit, 0), c
-			e.State, e.History = ledger.Acquired, d.history(c.stored)
+			e.State, e.History = ledger.Acquired, d.history(c)
 			d.hold(ctx, c, asked)
 		}
 		if c.unsure {

@@ -32,7 +32,7 @@ func (d *delivery) Release(ctx context.Context, entries []*ledger.Entry) {
 		case e.State == ledger.Done:
 			f.add(e, c, Request{State: Done, Fingerprint: e.Fingerprint})
 		default:
-			f.add(e, c, Request{Add: int64(c.stored.Change(e.End) - c.deposit)})
+			f.add(e, c, Request{Add: int64(c.stored.Change(e.End) - c.deposit - c.retry.excused)})
 		}
 	}
 	if len(f.claims) > 0 {

@@ -39,14 +39,26 @@ type Trouble struct {
 
 func (t *Trouble) Error() string { return t.Err.Error() }
 
+// A retry excuses the lapses that a claim finds when it is made again after a Trouble.
+// Copies that wait for connections take a message from each other, and none has crashed.
+type retry struct {
+	begun   bool
+	excused ledger.History // left out of the claim's stored, and taken back on release
+	lapses  int            // that were stored before
+}
+
 // history counts lapsed claims. A transaction may have the pool's last connection, or
 // be waiting for one, and then its lease cannot be renewed. So under a Transactor
 // a lapse is only a suspicion, and they count as failures from the second on.
-func (d *delivery) history(stored ledger.History) ledger.History {
-	if lapses := ledger.History(stored.Suspicions()); d.Transactor != nil && lapses > 1 {
-		return stored + lapses*ledger.Failure
+func (d *delivery) history(c *claim) ledger.History {
+	if c.retry.begun {
+		c.retry.excused = ledger.History(max(c.stored.Suspicions()-c.retry.lapses, 0))
+		c.stored -= c.retry.excused
 	}
-	return stored
+	if lapses := ledger.History(c.stored.Suspicions()); d.Transactor != nil && lapses > 1 {
+		return c.stored + lapses*ledger.Failure
+	}
+	return c.stored
 }
 
 func (d *delivery) transact(ctx context.Context, entries []*ledger.Entry, handler func(context.Context) error) (err error) {
@@ -56,7 +68,8 @@ func (d *delivery) transact(ctx context.Context, entries []*ledger.Entry, handle
 			tx.Claims = append(tx.Claims, Request{ID: e.ID, Token: c.token, Fingerprint: e.Fingerprint})
 			// With the lock, another lapse is a real crash, and slow workers cannot
 			// take a message from each other for ever.
-			lapses := c.stored.Suspicions()
+			c.retry.begun, c.retry.lapses = true, c.stored.Suspicions()
+			lapses := (c.stored + c.retry.excused).Suspicions()
 			tx.Lock = tx.Lock || lapses > 1 || lapses == 1 && d.Limited
 		}
 	}
