@@ -158,7 +158,9 @@ func (r *txRig) darkNetwork(t *testing.T) {
 	vanish := sync.OnceFunc(func() {
 		proxy.Vanish(true)
 		wantErr(t, r.replicas(t, r.write)[1].deliver(t.Context(), messages...), nil)
-		proxy.Vanish(false)
+		if proxy.Vanish(false); r.backend.name == "pq" { // which never gives up a dark connection, so they fill its pool
+			proxy.Reset()
+		}
 	})
 	wantErr(t, w.wrap(g, r.writeThen(func(*txCall) error { vanish(); return nil })).deliver(t.Context(), messages...), nil)
 	r.wantRows(t, 1, messages...)

@@ -12,6 +12,7 @@ import (
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/detach"
+	"github.com/idempotency/idempotency/internal/group"
 	"github.com/idempotency/idempotency/internal/ledger"
 	"github.com/idempotency/idempotency/internal/remote"
 	"github.com/idempotency/idempotency/internal/setup"
@@ -66,6 +67,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 		claims[i] = idempotency.Claim{ID: c.ID, Token: c.Token, Fingerprint: c.Fingerprint}
 	}
 	rs := requests(claims)
+	timeout := want.Timeout * time.Duration(1+len(rs)/group.MaxItems) // for a step of that many statements
 
 	// The transaction outlives a cancellation, and a deadline by one lease.
 	txCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -86,7 +88,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 		}
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-time.After(want.Timeout):
+	case <-time.After(timeout):
 		err = errNoAnswer
 		go t.store.closeIdle()
 	}
@@ -103,7 +105,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 
 	failure := errPanicked
 	defer func() {
-		limit, interrupted := max(want.Timeout, want.Lease), ctx.Err() != nil
+		limit, interrupted := max(timeout, want.Lease), ctx.Err() != nil
 		select {
 		case err = <-detach.Go(func() error {
 			defer cancel()
@@ -134,7 +136,7 @@ func (t *transactions[T]) begin(ctx context.Context, rs []*request, lock bool) (
 	}
 	err = t.execAll(ctx, tx, t.store.dialect.begin)
 	if err == nil && len(rs) > 0 && (lock || t.store.dialect.embedded) {
-		err = t.changeAll(ctx, tx, rs, t.store.inTx(rs, stmt("held_until = held_until + 1")).then(stillOwned(rs)))
+		err = t.changeAll(ctx, tx, rs, (*Store).lock)
 	}
 	if err != nil {
 		return tx, t.rollBack(ctx, tx, rs, recordError{err}, false)
@@ -144,6 +146,10 @@ func (t *transactions[T]) begin(ctx context.Context, rs []*request, lock bool) (
 
 func (s *Store) inTx(rs []*request, set statement) statement {
 	return stmt("UPDATE {table} {by key} SET").then(set).then(stmt("WHERE")).then(these(s.namespace, rs))
+}
+
+func (s *Store) lock(rs []*request) statement {
+	return s.inTx(rs, stmt("held_until = held_until + 1")).then(stillOwned(rs))
 }
 
 // markDone is the usual dialect.commit.
@@ -161,13 +167,17 @@ func (t *transactions[T]) execAll(ctx context.Context, tx T, statements []string
 	return nil
 }
 
-func (t *transactions[T]) changeAll(ctx context.Context, tx T, rs []*request, st statement) error {
-	text, _ := t.store.render(st, false)
-	n, err := t.transactor.Exec(ctx, tx, text)
-	if err == nil && n != int64(len(rs)) {
-		return errSuperseded
+// changeAll goes by parts, as a statement's cost can grow with the square of its ids.
+func (t *transactions[T]) changeAll(ctx context.Context, tx T, rs []*request, change func(*Store, []*request) statement) error {
+	for part := range slices.Chunk(rs, group.MaxItems) {
+		text, _ := t.store.render(change(t.store, part), false)
+		if n, err := t.transactor.Exec(ctx, tx, text); err != nil {
+			return err
+		} else if n != int64(len(part)) {
+			return errSuperseded
+		}
 	}
-	return err
+	return nil
 }
 
 // record also proves that the transaction still stands, or it would commit alone.
@@ -177,7 +187,7 @@ func (t *transactions[T]) record(ctx context.Context, tx T, rs []*request) (err 
 		err = t.execAll(ctx, tx, d.standing)
 	}
 	if len(rs) > 0 && err == nil {
-		err = t.changeAll(ctx, tx, rs, d.commit(t.store, rs))
+		err = t.changeAll(ctx, tx, rs, d.commit)
 	}
 	return err
 }
@@ -225,12 +235,12 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		return failure
 	case standing == disconnected, after == disconnected, ours && why == disconnected:
 		return &remote.Trouble{Err: failure, Disconnected: true}
-	case !ours && t.overtaken(ctx, rs): // the handler may have met the winner's rows
+	case !ours && t.reread(ctx, rs) && slices.ContainsFunc(rs, (*request).done): // the handler may have met the winner's rows
 		return &remote.Trouble{Err: failure}
 	case !ours:
 		return failure
 	case errors.Is(failure, errSuperseded):
-		if t.store.read(ctx, rs, "") != nil || len(filter(rs, (*request).owned)) < len(rs) {
+		if !t.reread(ctx, rs) || len(filter(rs, (*request).owned)) < len(rs) {
 			return &remote.Trouble{Err: failure}
 		}
 		failure = errors.New("sqlstore: the claims are not in its table")
@@ -239,9 +249,14 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		idempotency.ErrUnavailable, failure)
 }
 
-// overtaken reports whether another transaction has committed any of rs.
-func (t *transactions[T]) overtaken(ctx context.Context, rs []*request) bool {
-	return t.store.read(ctx, rs, "") == nil && slices.ContainsFunc(rs, (*request).done)
+// reread reports whether it could read the rows of rs, outside the transaction.
+func (t *transactions[T]) reread(ctx context.Context, rs []*request) bool {
+	for part := range slices.Chunk(rs, group.MaxItems) {
+		if t.store.read(ctx, part, "") != nil {
+			return false
+		}
+	}
+	return true
 }
 
 // rehearse sends the statements of a transaction, and rolls it back.
