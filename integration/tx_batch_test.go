@@ -77,9 +77,9 @@ func (r *txRig) halving(t *testing.T) {
 	}
 }
 
-// No database takes more than 65,535 parameters in a statement.
+// Its ids and fingerprints are more than the 65,535 parameters that a statement may have.
 func TestTransactionOfAHugeBatch(t *testing.T) {
-	const size = 66_000
+	const size = 33_000
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		skipBulkOnRacedSQLite(t, b)
 		wrapper := txWrapper{batch: true, in: b.driver == "pgx"}

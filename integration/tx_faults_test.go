@@ -25,6 +25,7 @@ var txFaults = []txCheck{
 	txCheckOf("a hung handler loses its transaction", (*txRig).hungHandler),
 	txCheckOf("heartbeats keep copies out", (*txRig).heartbeatsKeepCopiesOut, (*txRig).hasServer),
 	txCheckOf("a dark network costs one lease", (*txRig).darkNetwork, (*txRig).hasServer),
+	txCheckOf("a deadline ends the wait for a commit", (*txRig).deadlineInTheDark, (*txRig).hasServer),
 	txCheckOf("an unconfirmed commit is no success", (*txRig).unconfirmedCommit, (*txRig).hasServer),
 	txCheckOf("a lost connection is forgiven once", (*txRig).lostConnection, (*txRig).hasServer),
 	txCheckOf("waiting for a connection is not counted", (*txRig).busyPool),
@@ -65,14 +66,16 @@ func runTxChecks(t *testing.T, b backend, checks []txCheck) {
 	runTogether(t, 12, tests)
 }
 
-func (r *txRig) handlerDrains(t *testing.T) {
+func (r *txRig) handlerDrains(t *testing.T) { r.drains(t, time.Second, 3*time.Second) }
+
+func (r *txRig) drains(t *testing.T, lease, duration time.Duration) {
 	for _, result := range []error{nil, errDeclined} {
 		m, g := txMessages(1)[0], strict(t, r.one.guard())
 		ctx, cancel := context.WithCancel(t.Context())
-		g.Lease = time.Second
+		g.Lease = lease
 		wantErr(t, r.one.wrap(g, func(c *txCall) error {
 			if cancel(); result == nil {
-				time.Sleep(3 * g.Lease)
+				time.Sleep(duration)
 			}
 			c.ctx = context.WithoutCancel(c.ctx)
 			return errors.Join(r.write(c), result)
@@ -164,6 +167,18 @@ func (r *txRig) darkNetwork(t *testing.T) {
 	})
 	wantErr(t, w.wrap(g, r.writeThen(func(*txCall) error { vanish(); return nil })).deliver(t.Context(), messages...), nil)
 	r.wantRows(t, 1, messages...)
+}
+
+// But for the deadline, the delivery would wait for an hour.
+func (r *txRig) deadlineInTheDark(t *testing.T) {
+	w, proxy := r.behindProxy(t)
+	m, g := txMessages(1)[0], strict(t, w.guard())
+	g.Lease = time.Hour
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	err := w.wrap(g, func(*txCall) error { proxy.Vanish(true); return nil }).deliver(ctx, m)
+	wantErr(t, err, idempotency.ErrUnavailable)
+	wantSeen(t, r.other.store, m, false)
 }
 
 // Each reply after the handler's return is lost in turn, with its connection.

@@ -62,7 +62,10 @@ func TestTransactions(t *testing.T) {
 				}
 			}
 		}
-		runTogether(t, 8, tests)
+		tests["A handler drains past the default lease"] = func(t *testing.T) { // which sorts first, as it takes longest
+			txRig{txDatabase: database, txWrapper: txWrapper{in: b.driver == "pgx"}, poolSize: 16}.open(t).drains(t, 0, 17*time.Second)
+		}
+		runTogether(t, 9, tests)
 	}, sqlBackends...)
 }
 

@@ -10,6 +10,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/sqlstore"
 )
@@ -82,18 +85,30 @@ func panicOf(f func()) (text string) {
 	return ""
 }
 
+func sendNoEmail(context.Context, *sql.Tx, string) error { return errDeclined }
+
 func TestWrapTx(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.start(t)
 		t.Run("long handler", func(t *testing.T) { testLongTx(t, b, address) })
 		t.Run("outside the transaction", func(t *testing.T) { testTxLease(t, b, address) })
+		t.Run("two consumers on one store", func(t *testing.T) {
+			c := b.connect(t, address, "shared")
+			l := newTxLedger(t, c.db)
+			charge, email := sqlstore.WrapTx(c.guard(), l.write), sqlstore.WrapTx(c.guard(), sendNoEmail)
+			wantErr(t, charge(t.Context(), "order"), nil)
+			wantText(t, email(t.Context(), "order"), "sendNoEmail")
+		})
 		t.Run("registration", func(t *testing.T) {
 			g, l := b.connect(t, address, "billing").guard(), txLedger("unused")
 			for mistake, register := range map[string]func(){
-				"sqlstore.New":   func() { sqlstore.WrapTx(idempotency.Guard[string]{}, l.write) },
-				"InMemoryStore":  func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: idempotency.NewInMemoryStore()}, l.write) },
-				"handler is nil": func() { sqlstore.WrapTx(g, nil) },
-				"Key":            func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: g.Store}, l.write) },
+				"sqlstore.New":      func() { sqlstore.WrapTx(idempotency.Guard[string]{}, l.write) },
+				"InMemoryStore":     func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: idempotency.NewInMemoryStore()}, l.write) },
+				"transactor is nil": func() { sqlstore.WrapIn(g, nil, l.write) },
+				"pool is nil":       func() { sqlstore.Pgx((*pgxpool.Pool)(nil)) },
+				"got a transaction": func() { sqlstore.Pgx(pgx.Tx(new(pgxpool.Tx))) },
+				"handler is nil":    func() { sqlstore.WrapTx(g, nil) },
+				"Key":               func() { sqlstore.WrapTx(idempotency.Guard[string]{Store: g.Store}, l.write) },
 			} {
 				if text := panicOf(register); !strings.Contains(text, mistake) {
 					t.Errorf("got the panic %q, want one with %q", text, mistake)
