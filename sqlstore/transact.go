@@ -6,11 +6,13 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/detach"
+	"github.com/idempotency/idempotency/internal/group"
 	"github.com/idempotency/idempotency/internal/ledger"
 	"github.com/idempotency/idempotency/internal/remote"
 	"github.com/idempotency/idempotency/internal/setup"
@@ -65,10 +67,12 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 		claims[i] = idempotency.Claim{ID: c.ID, Token: c.Token, Fingerprint: c.Fingerprint}
 	}
 	rs := requests(claims)
+	timeout := want.Timeout * time.Duration(1+len(rs)/group.MaxItems) // for a step of that many statements
 
 	// The transaction outlives a cancellation, and a deadline by one lease.
 	txCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	if deadline, ok := ctx.Deadline(); ok {
+	deadline, hasDeadline := ctx.Deadline()
+	if hasDeadline {
 		defer time.AfterFunc(time.Until(deadline.Add(want.Lease)), cancel).Stop()
 	}
 	var tx T
@@ -84,7 +88,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 		}
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-time.After(want.Timeout):
+	case <-time.After(timeout):
 		err = errNoAnswer
 		go t.store.closeIdle()
 	}
@@ -101,7 +105,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 
 	failure := errPanicked
 	defer func() {
-		limit, interrupted := max(want.Timeout, want.Lease), ctx.Err() != nil
+		limit, interrupted := max(timeout, want.Lease), ctx.Err() != nil
 		select {
 		case err = <-detach.Go(func() error {
 			defer cancel()
@@ -114,6 +118,9 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 			err = &remote.Trouble{Err: cmp.Or(failure, wrap(errNoAnswer)), Disconnected: failure != nil}
 		}
 	}()
+	if w, ok := t.transactor.(watcher[T]); ok && hasDeadline {
+		defer w.watch(txCtx, tx)()
+	}
 	failure = handler(context.WithValue(ctx, t, &tx))
 	return nil
 }
@@ -129,7 +136,7 @@ func (t *transactions[T]) begin(ctx context.Context, rs []*request, lock bool) (
 	}
 	err = t.execAll(ctx, tx, t.store.dialect.begin)
 	if err == nil && len(rs) > 0 && (lock || t.store.dialect.embedded) {
-		err = t.changeAll(ctx, tx, rs, t.store.inTx(rs, stmt("held_until = held_until + 1")).then(stillOwned(rs)))
+		err = t.changeAll(ctx, tx, rs, (*Store).lock)
 	}
 	if err != nil {
 		return tx, t.rollBack(ctx, tx, rs, recordError{err}, false)
@@ -139,6 +146,10 @@ func (t *transactions[T]) begin(ctx context.Context, rs []*request, lock bool) (
 
 func (s *Store) inTx(rs []*request, set statement) statement {
 	return stmt("UPDATE {table} {by key} SET").then(set).then(stmt("WHERE")).then(these(s.namespace, rs))
+}
+
+func (s *Store) lock(rs []*request) statement {
+	return s.inTx(rs, stmt("held_until = held_until + 1")).then(stillOwned(rs))
 }
 
 // markDone is the usual dialect.commit.
@@ -156,13 +167,17 @@ func (t *transactions[T]) execAll(ctx context.Context, tx T, statements []string
 	return nil
 }
 
-func (t *transactions[T]) changeAll(ctx context.Context, tx T, rs []*request, st statement) error {
-	text, _ := t.store.render(st, false)
-	n, err := t.transactor.Exec(ctx, tx, text)
-	if err == nil && n != int64(len(rs)) {
-		return errSuperseded
+// changeAll goes by parts, as a statement's cost can grow with the square of its ids.
+func (t *transactions[T]) changeAll(ctx context.Context, tx T, rs []*request, change func(*Store, []*request) statement) error {
+	for part := range slices.Chunk(rs, group.MaxItems) {
+		text, _ := t.store.render(change(t.store, part), false)
+		if n, err := t.transactor.Exec(ctx, tx, text); err != nil {
+			return err
+		} else if n != int64(len(part)) {
+			return errSuperseded
+		}
 	}
-	return err
+	return nil
 }
 
 // record also proves that the transaction still stands, or it would commit alone.
@@ -172,7 +187,7 @@ func (t *transactions[T]) record(ctx context.Context, tx T, rs []*request) (err 
 		err = t.execAll(ctx, tx, d.standing)
 	}
 	if len(rs) > 0 && err == nil {
-		err = t.changeAll(ctx, tx, rs, d.commit(t.store, rs))
+		err = t.changeAll(ctx, tx, rs, d.commit)
 	}
 	return err
 }
@@ -214,22 +229,34 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 		return fmt.Errorf("%w: %w", errEnded, failure)
 	case why == contended, why == locked, why == readOnly, ours && ctx.Err() != nil:
 		return &remote.Trouble{Err: failure}
+	case ours && why == aborted: // for which some drivers drop the connection
+		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
 	case !ours && interrupted: // which is how some drivers lose a connection
 		return failure
 	case standing == disconnected, after == disconnected, ours && why == disconnected:
 		return &remote.Trouble{Err: failure, Disconnected: true}
+	case !ours && t.reread(ctx, rs) && slices.ContainsFunc(rs, (*request).done): // the handler may have met the winner's rows
+		return &remote.Trouble{Err: failure}
 	case !ours:
 		return failure
-	case why == aborted:
-		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
 	case errors.Is(failure, errSuperseded):
-		if t.store.read(ctx, rs, "") != nil || len(filter(rs, (*request).owned)) < len(rs) {
+		if !t.reread(ctx, rs) || len(filter(rs, (*request).owned)) < len(rs) {
 			return &remote.Trouble{Err: failure}
 		}
 		failure = errors.New("sqlstore: the claims are not in its table")
 	}
 	return fmt.Errorf("%w: the transaction was rolled back, as it could not write the record; it must be on the store's own database, with the right to write there: %w",
 		idempotency.ErrUnavailable, failure)
+}
+
+// reread reports whether it could read the rows of rs, outside the transaction.
+func (t *transactions[T]) reread(ctx context.Context, rs []*request) bool {
+	for part := range slices.Chunk(rs, group.MaxItems) {
+		if t.store.read(ctx, part, "") != nil {
+			return false
+		}
+	}
+	return true
 }
 
 // rehearse sends the statements of a transaction, and rolls it back.
