@@ -161,7 +161,8 @@ func (r *txRig) darkNetwork(t *testing.T) {
 	vanish := sync.OnceFunc(func() {
 		proxy.Vanish(true)
 		wantErr(t, r.replicas(t, r.write)[1].deliver(t.Context(), messages...), nil)
-		if proxy.Vanish(false); r.backend.name == "pq" { // which never gives up a dark connection, so they fill its pool
+		// Dark connections fill the pool of lib/pq for good, and a pgxpool for a while.
+		if proxy.Vanish(false); r.backend.name == "pq" || w.pool != nil {
 			proxy.Reset()
 		}
 	})

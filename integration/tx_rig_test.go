@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"fmt"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -113,11 +114,13 @@ type txRig struct {
 func (r txRig) open(t *testing.T) *txRig {
 	if r.server != nil {
 		r.address = r.server.URL
+		r.admin = r.openDB(t, r.address)
 	} else {
 		_, r.address = sqliteFile(t)
 		r.address += "?_pragma=foreign_keys(1)&_pragma=synchronous(off)"
+		r.admin = r.openDB(t, r.address+"&_pragma=busy_timeout(60000)") // the workers do without
 	}
-	r.admin, r.table = r.openDB(t, r.address), "keys_"+strings.ToLower(rand.Text())
+	r.table = "keys_" + strings.ToLower(rand.Text())
 	r.ledger = newTxLedger(t, r.admin)
 	r.one, r.other = r.worker(t, r.address, r.poolSize), r.worker(t, r.address, r.poolSize)
 	return &r
@@ -282,6 +285,13 @@ func (r *txRig) adapts() bool     { return r.in }
 func (r *txRig) hasServer() bool  { return r.server != nil }
 func (r *txRig) onMySQL() bool    { return r.dialect == sqlstore.MySQL }
 func (r *txRig) onPostgres() bool { return r.dialect == sqlstore.Postgres }
+
+// txRaced reports whether the race detector is on. CI runs the tests without it too, so
+// with it they leave out what is slow and adds no interleaving of goroutines.
+func txRaced() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
 
 // runTogether runs some subtests at a time. They mostly sleep, and t.Parallel would
 // allow only one for each core.
