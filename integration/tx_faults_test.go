@@ -258,10 +258,10 @@ type flakyDecorator struct {
 }
 
 func (d flakyDecorator) call(step func() error) error {
-	turn := d.calls.Add(1) % 3
-	if turn == 0 {
+	switch d.calls.Add(1) % 3 {
+	case 0:
 		return step()
-	} else if turn == 2 {
+	case 2:
 		_ = step()
 	}
 	return errors.New("the call was lost")

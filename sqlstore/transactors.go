@@ -103,8 +103,8 @@ func (ownDB) Exec(ctx context.Context, tx ownTx, query string) (int64, error) {
 	return affected(tx.ExecContext(ctx, query))
 }
 
-func (ownDB) Commit(_ context.Context, tx ownTx) error   { return tx.release(tx.Tx.Commit()) }
-func (ownDB) Rollback(_ context.Context, tx ownTx) error { return tx.release(tx.Tx.Rollback()) }
+func (ownDB) Commit(_ context.Context, tx ownTx) error   { return tx.release(tx.Commit()) }
+func (ownDB) Rollback(_ context.Context, tx ownTx) error { return tx.release(tx.Rollback()) }
 
 // release keeps the connection out of the pool unless its transaction ended well. Some
 // drivers leave one open after a failed commit, and the next delivery on that
