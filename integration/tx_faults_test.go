@@ -161,7 +161,8 @@ func (r *txRig) darkNetwork(t *testing.T) {
 	vanish := sync.OnceFunc(func() {
 		proxy.Vanish(true)
 		wantErr(t, r.replicas(t, r.write)[1].deliver(t.Context(), messages...), nil)
-		if proxy.Vanish(false); r.backend.name == "pq" { // which never gives up a dark connection, so they fill its pool
+		// Dark connections fill the pool of lib/pq for good, and a pgxpool for a while.
+		if proxy.Vanish(false); r.backend.name == "pq" || w.pool != nil {
 			proxy.Reset()
 		}
 	})
@@ -257,10 +258,10 @@ type flakyDecorator struct {
 }
 
 func (d flakyDecorator) call(step func() error) error {
-	turn := d.calls.Add(1) % 3
-	if turn == 0 {
+	switch d.calls.Add(1) % 3 {
+	case 0:
 		return step()
-	} else if turn == 2 {
+	case 2:
 		_ = step()
 	}
 	return errors.New("the call was lost")
