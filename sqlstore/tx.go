@@ -47,7 +47,8 @@ func WrapIn[M, T any](guard idempotency.Guard[M], transactor Transactor[T], hand
 // The wrapped handler returns as that of [idempotency.Guard.WrapBatch] does. When a
 // call fails it is halved, within the same delivery, until the messages before the
 // bad one have committed. The position returned is that of the message that failed
-// alone, and only that one is charged.
+// alone, and only that one is charged. After [idempotency.ErrTransient] nothing is
+// halved or charged.
 func WrapBatchIn[M, T any](guard idempotency.Guard[M], transactor Transactor[T], handler func(context.Context, T, []M) error) func(context.Context, []M) (int, error) {
 	return wrapMany(guard, transactor, handler, handler)
 }

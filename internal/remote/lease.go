@@ -116,7 +116,10 @@ func (l *lease) keep() {
 			}
 		}
 		lapse := time.AfterFunc(length-l.age(), l.lose) // a timer, as a renewal can hang for longer than the lease
-		for patience := (backoff.Timer{Limit: length}); !l.renew(l.over) && patience.Sleep(l.over); {
+		for patience := (backoff.Timer{Limit: length}); !l.renew(l.over); {
+			if !patience.Sleep(l.over) {
+				break
+			}
 		}
 		lapse.Stop()
 		select {
