@@ -32,6 +32,9 @@ var txFaults = []txCheck{
 	txCheckOf("a flaky decorated store keeps the count", (*txRig).flakyStore),
 	txCheckOf("the handler switches schema", (*txRig).switchedSchema, (*txRig).hasServer),
 	txCheckOf("a swallowed deadlock is not recorded", (*txRig).swallowedDeadlock, (*txRig).hasServer),
+	txCheckOf("writes after a transaction's end are not repeated", (*txRig).writesAfterTheEnd, (*txRig).onMySQL),
+	txCheckOf("a deadlock in a prepared statement is retried", (*txRig).preparedDeadlock, (*txRig).onMySQL),
+	txCheckOf("the handler remembers its own id", (*txRig).remembersItself),
 	txCheckOf("the transactor is on another database", (*txRig).anotherDatabase, (*txRig).adapts),
 	txCheckOf("found rows are not taken for changed ones", (*txRig).foundRows, (*txRig).onMySQL),
 }
@@ -313,7 +316,7 @@ func (r *txRig) switchedSchema(t *testing.T) {
 }
 
 // loseDeadlock returns the error of a statement of c that is a deadlock's victim.
-func (r *txRig) loseDeadlock(t *testing.T, c *txCall, table string) error {
+func (r *txRig) loseDeadlock(t *testing.T, c *txCall, table string, args ...any) error {
 	update := func(id int) string { return fmt.Sprintf("UPDATE %s SET n = n + 1 WHERE id = %d", table, id) }
 	rival, err := r.admin.Begin()
 	noFault(t, err)
@@ -333,7 +336,7 @@ func (r *txRig) loseDeadlock(t *testing.T, c *txCall, table string) error {
 	var waiting sync.WaitGroup
 	defer waiting.Wait()
 	waiting.Go(func() { _, err := rival.Exec(update(0)); wantErr(t, err, nil) })
-	return c.exec(update(1))
+	return c.exec(update(1)+strings.Repeat(" AND 1 = ?", len(args)), args...)
 }
 
 // On MySQL the session is then in autocommit, where a record would commit alone.
@@ -352,6 +355,47 @@ func (r *txRig) swallowedDeadlock(t *testing.T) {
 		wantSeen(t, r.one.store, m, false)
 		r.deliver(t, m)
 		r.wantRows(t, 1, m)
+	}
+}
+
+// On MySQL each statement after a deadlock or DDL commits by itself.
+func (r *txRig) writesAfterTheEnd(t *testing.T) {
+	table := r.newTable(t, "id INT PRIMARY KEY, n INT", "(0, 0), (1, 0)")
+	for _, end := range []txHandler{
+		func(c *txCall) error { return errors.Join(r.loseDeadlock(t, c, table), r.write(c)) },
+		func(c *txCall) error { return errors.Join(r.write(c), c.exec("COMMIT"), errDeclined) },
+		func(c *txCall) error {
+			return errors.Join(c.exec("CREATE TABLE IF NOT EXISTS "+table+" (id INT)"), r.write(c), c.exec("INSERT INTO "+table+" VALUES (0, 0)"))
+		},
+	} {
+		messages := txMessages(2)
+		wantErr(t, r.one.wrap(r.one.guard(), end).deliver(t.Context(), messages...), idempotency.ErrPoison)
+		r.wantRows(t, 1, messages[0])
+		wantSeen(t, r.one.store, messages[0], false)
+	}
+}
+
+func (r *txRig) preparedDeadlock(t *testing.T) {
+	table, m, runs := r.newTable(t, "id INT PRIMARY KEY, n INT", "(0, 0), (1, 0)"), txMessages(1)[0], 0
+	wantErr(t, r.one.wrap(strict(t, r.one.guard()), r.writeThen(func(c *txCall) error {
+		if runs++; runs == 1 {
+			return r.loseDeadlock(t, c, table, 1)
+		}
+		return nil
+	})).deliver(t.Context(), m), nil)
+	wantEqual(t, "runs", runs, 2)
+	r.wantRows(t, 1, m)
+}
+
+// A record made beside the transaction would roll that back, and then pass for its success.
+func (r *txRig) remembersItself(t *testing.T) {
+	for rows, result := range []error{errDeclined, nil} {
+		m := txMessages(1)[0]
+		wantErr(t, r.one.wrap(r.one.guard(), r.writeThen(func(c *txCall) error {
+			return errors.Join(r.one.store.Remember(c.ctx, m), result)
+		})).deliver(t.Context(), m), result)
+		r.wantRows(t, rows, m)
+		wantSeen(t, r.one.store, m, result == nil)
 	}
 }
 

@@ -52,21 +52,21 @@ func (plainTransactor) Rollback(_ context.Context, tx *sql.Tx) error { return tx
 type txCall struct {
 	ctx              context.Context
 	messages         []string
-	exec             func(query string) error
+	exec             func(query string, args ...any) error
 	scan             func(query string, value any) error
 	commit, rollback func() error
 }
 
 func sqlCall(ctx context.Context, tx *sql.Tx, messages []string) *txCall {
 	c := &txCall{ctx: ctx, messages: messages, commit: tx.Commit, rollback: tx.Rollback}
-	c.exec = func(query string) error { _, err := tx.ExecContext(c.ctx, query); return err }
+	c.exec = func(query string, args ...any) error { _, err := tx.ExecContext(c.ctx, query, args...); return err }
 	c.scan = func(query string, value any) error { return tx.QueryRowContext(c.ctx, query).Scan(value) }
 	return c
 }
 
 func pgxCall(ctx context.Context, tx pgx.Tx, messages []string) *txCall {
 	c := &txCall{ctx: ctx, messages: messages}
-	c.exec = func(query string) error { _, err := tx.Exec(c.ctx, query); return err }
+	c.exec = func(query string, args ...any) error { _, err := tx.Exec(c.ctx, query, args...); return err }
 	c.scan = func(query string, value any) error { return tx.QueryRow(c.ctx, query).Scan(value) }
 	c.commit, c.rollback = func() error { return tx.Commit(c.ctx) }, func() error { return tx.Rollback(c.ctx) }
 	return c

@@ -46,6 +46,10 @@ type dialect struct {
 	commitChecks bool     // commit has no effect either then
 	errorsAbort  bool     // a failed statement may end a transaction, and not only spoil it
 
+	// Where errors abort, these give the error of the session's last statement again.
+	keepLastError  []string
+	raiseLastError string
+
 	lockProbe string // ends a read that fails if a row is locked, where a write would wait
 	hangUp    string // makes the server close the session
 	embedded  bool   // there is no server, and one writer at a time

@@ -46,6 +46,7 @@ var (
 	causeInText = map[cause]*regexp.Regexp{
 		contended:    regexp.MustCompile(`database (table )?is locked`),
 		disconnected: regexp.MustCompile(`conn closed|invalid connection`),
+		aborted:      regexp.MustCompile(`conn busy`),
 		ended:        regexp.MustCompile(`tx is closed|no such savepoint`),
 	}
 )

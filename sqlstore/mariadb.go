@@ -26,5 +26,8 @@ RETURNING ` + readColumns))
 	commitChecks: true,
 	errorsAbort:  true,
 
+	keepLastError:  mysqlKeepLastError,
+	raiseLastError: mysqlRaiseLastError,
+
 	hangUp: mysqlHangUp,
 }

@@ -1,5 +1,7 @@
 package sqlstore
 
+import "slices"
+
 var mysqlSchema = []string{`CREATE TABLE IF NOT EXISTS {table} (
   id          VARBINARY(129) NOT NULL,
   namespace   VARBINARY(128) NOT NULL,
@@ -29,6 +31,11 @@ var mysqlWords = []string{
 // After a deadlock or DDL the session is in autocommit, where a savepoint does not last.
 var mysqlStanding = []string{"SAVEPOINT idempotency", "RELEASE SAVEPOINT idempotency"}
 
+// With no error to read, the first raises one, so the second never leaves an old value.
+var mysqlKeepLastError = slices.Repeat([]string{"GET DIAGNOSTICS CONDITION 1 @idempotency_error = MYSQL_ERRNO"}, 2)
+
+const mysqlRaiseLastError = "SIGNAL SQLSTATE '45000' SET MYSQL_ERRNO = @idempotency_error"
+
 var mysql = dialect{
 	schema: mysqlSchema,
 	quote:  "`",
@@ -45,6 +52,9 @@ var mysql = dialect{
 
 	standing:    mysqlStanding,
 	errorsAbort: true,
+
+	keepLastError:  mysqlKeepLastError,
+	raiseLastError: mysqlRaiseLastError,
 
 	lockProbe: "FOR UPDATE NOWAIT",
 	hangUp:    mysqlHangUp,

@@ -78,8 +78,12 @@ func (s *Store) Lookup(ctx context.Context, messageID string) (idempotency.Recor
 	}
 }
 
-// Remember records the id as done, and starts its TTL afresh if it was.
+// Remember records the id as done, and starts its TTL afresh if it was. Given the
+// context of the id's own handler under [WrapIn], it leaves that to the commit.
 func (s *Store) Remember(ctx context.Context, messageID string) error {
+	if s.willRecord(ctx, messageID) {
+		return nil
+	}
 	s.sweepIfDue(1)
 	for patience := (backoff.Timer{Limit: time.Minute}); ; {
 		claims := []idempotency.Claim{{ID: messageID, State: idempotency.Done}}

@@ -35,6 +35,12 @@ func (t *transactions[T]) Wrapped() (store, handler any) { return t.Claimer, t.h
 // current returns the transaction that Transact gave a handler's context.
 func (t *transactions[T]) current(ctx context.Context) T { return *ctx.Value(t).(*T) }
 
+// willRecord reports whether ctx is that of a handler whose transaction is to record the id.
+func (s *Store) willRecord(ctx context.Context, id string) bool {
+	claims, _ := ctx.Value(s).([]remote.Request)
+	return slices.ContainsFunc(claims, func(c remote.Request) bool { return c.ID == id })
+}
+
 // Renew writes heartbeats. It does not matter to a transaction whether it is still the owner.
 func (t *transactions[T]) Renew(ctx context.Context, claims []idempotency.Claim, lease time.Duration) error {
 	rs := requests(claims)
@@ -49,7 +55,7 @@ var (
 	errSuperseded = errors.New("another worker has taken over or finished the message")
 	errPanicked   = errors.New("the handler panicked")
 	errNoAnswer   = fmt.Errorf("no connection was free, or the database did not answer: %w", context.DeadlineExceeded)
-	errEnded      = fmt.Errorf("%w: sqlstore: %w; leave commit and rollback to the wrapper, and return every error", idempotency.ErrPoison, ledger.ErrTxEnded)
+	errEnded      = fmt.Errorf("%w: sqlstore: %w; leave commit and rollback to the wrapper, and return at the first error", idempotency.ErrPoison, ledger.ErrTxEnded)
 )
 
 // A recordError is a failure of our own statements in the transaction.
@@ -121,7 +127,7 @@ func (t *transactions[T]) Transact(ctx context.Context, want remote.Transaction,
 	if w, ok := t.transactor.(watcher[T]); ok && hasDeadline {
 		defer w.watch(txCtx, tx)()
 	}
-	failure = handler(context.WithValue(ctx, t, &tx))
+	failure = handler(context.WithValue(context.WithValue(ctx, t, &tx), t.store, want.Claims))
 	return nil
 }
 
@@ -217,7 +223,7 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 	if why == readOnly {
 		_ = t.execAll(ctx, tx, []string{d.hangUp})
 		defer t.store.closeIdle()
-	} else if errors.Is(failure, errSuperseded) || !ours && why == 0 && !d.errorsAbort {
+	} else if errors.Is(failure, errSuperseded) || !ours && t.shouldStand(ctx, tx, why) {
 		standing = causeOf(t.execAll(ctx, tx, d.standing))
 	}
 	after := causeOf(t.transactor.Rollback(ctx, tx))
@@ -230,7 +236,7 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 	case why == contended, why == locked, why == readOnly, ours && ctx.Err() != nil:
 		return &remote.Trouble{Err: failure}
 	case ours && why == aborted: // for which some drivers drop the connection
-		return fmt.Errorf("the handler returned nil after a statement had failed: %w", failure)
+		return fmt.Errorf("the handler returned nil after a statement had failed, or with its rows or batch still open: %w", failure)
 	case !ours && interrupted: // which is how some drivers lose a connection
 		return failure
 	case standing == disconnected, after == disconnected, ours && why == disconnected:
@@ -247,6 +253,19 @@ func (t *transactions[T]) rollBack(ctx context.Context, tx T, rs []*request, fai
 	}
 	return fmt.Errorf("%w: the transaction was rolled back, as it could not write the record; it must be on the store's own database, with the right to write there: %w",
 		idempotency.ErrUnavailable, failure)
+}
+
+// shouldStand reports whether the transaction of a handler that failed has ended only if
+// the handler ended it, or went on without it. Either way, some of its writes may have committed.
+func (t *transactions[T]) shouldStand(ctx context.Context, tx T, why cause) bool {
+	d := t.store.dialect
+	if d.raiseLastError == "" {
+		return why == 0 && !d.errorsAbort
+	} else if t.execAll(ctx, tx, d.keepLastError) != nil {
+		return false
+	}
+	last := causeOf(t.execAll(ctx, tx, []string{d.raiseLastError}))
+	return last != contended && last != locked && last != ended
 }
 
 // reread reports whether it could read the rows of rs, outside the transaction.
