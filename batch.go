@@ -11,16 +11,17 @@ import (
 	"github.com/idempotency/idempotency/internal/keys"
 	"github.com/idempotency/idempotency/internal/ledger"
 	"github.com/idempotency/idempotency/internal/short"
+	"github.com/idempotency/idempotency/internal/wiring"
 )
 
 // WrapBatch is [Guard.Wrap] for a handler of many messages at a time, in order.
 //
-// The handler gets the messages that are not duplicates, in a slice of its own.
-// Like an [io.Writer], it returns how many leading ones it finished, and an error
-// if that is not all. An error with the whole length, as from a failed flush,
-// means that it finished none. Finished messages are recorded, so a handler that
-// rolls back a transaction of its own returns 0; sqlstore.WrapBatchTx does that
-// for you, and makes the writes exactly once.
+// The handler gets the messages that are not duplicates, in a slice of its own,
+// whose order it keeps. Like an [io.Writer], it returns how many leading ones it
+// finished, and an error if that is not all. An error with the whole length, as
+// from a failed flush, means that it finished none. Finished messages are recorded,
+// so a handler that rolls back a transaction of its own returns 0;
+// sqlstore.WrapBatchTx does that for you, and makes the writes exactly once.
 //
 // The wrapped handler returns the position, in the caller's slice, of the first
 // message that is not finished: acknowledge those before it. The error,
@@ -33,10 +34,13 @@ import (
 func (g Guard[M]) WrapBatch(handler func(context.Context, []M) (int, error)) func(context.Context, []M) (int, error) {
 	w := g.wrapper("WrapBatch", handler)
 	w.handle = func(ctx context.Context, d *delivery[M]) error {
-		n, err := handler(ctx, d.called())
+		values := d.called()
+		n, err := handler(ctx, values)
 		switch all := len(d.call); {
 		case n < 0 || n > all:
 			return errors.Join(fmt.Errorf("idempotency: the batch handler claims to have finished %d of %d messages", n, all), err)
+		case n%all > 0 && d.reordered(values):
+			return errors.Join(errReordered, err)
 		case n < all && err == nil:
 			err = errShortBatch
 		}
@@ -54,24 +58,31 @@ func (g Guard[M]) WrapBatch(handler func(context.Context, []M) (int, error)) fun
 	}
 }
 
-var errShortBatch = errors.New("idempotency: the batch handler stopped early without an error")
+var (
+	errShortBatch = errors.New("idempotency: the batch handler stopped early without an error")
+	errReordered  = errors.New("idempotency: the batch handler reordered its slice, so nobody can tell which messages it finished; sort or filter a copy")
+)
 
 // WrapEach is [Guard.Wrap] for a handler of many messages at a time, on a broker
 // that acknowledges them one by one.
 //
 // The handler gets the messages that are not duplicates, in a slice of its own. It
-// returns an error or nil for each, or a nil slice if all went well; any other
-// length fails them all. The wrapped handler returns a result for each of the
-// caller's messages. Copies within the batch share the first one's result.
+// returns an error or nil for each, or a nil slice if all went well. Any other
+// length fails them all, as does an error once it has reordered the slice. The
+// wrapped handler returns a result for each of the caller's messages. Copies
+// within the batch share the first one's result.
 //
 // A message that fails or waits for a running copy holds up no other, so the
 // handler may be called more than once, and not in the batch's order.
 func (g Guard[M]) WrapEach(handler func(context.Context, []M) []error) func(context.Context, []M) []error {
 	w := g.wrapper("WrapEach", handler)
 	w.inOrder, w.handle = false, func(ctx context.Context, d *delivery[M]) error {
-		results := handler(ctx, d.called())
+		values := d.called()
+		results := handler(ctx, values)
 		if results != nil && len(results) != len(d.call) {
 			return fmt.Errorf("idempotency: the handler returned %d results for %d messages", len(results), len(d.call))
+		} else if errors.Join(results...) != nil && d.reordered(values) {
+			return errReordered
 		}
 		d.results = results
 		return nil
@@ -106,6 +117,7 @@ type delivery[M any] struct {
 	started, progressed bool // user code has run: in this delivery, in this round
 
 	// What the last call of the handler left, besides its error.
+	late      bool // its context had ended before it began
 	finished  int
 	results   []error
 	leaseLost bool
@@ -307,6 +319,8 @@ func (d *delivery[M]) called() []M {
 	}
 	return values
 }
+
+func (d *delivery[M]) reordered(values []M) bool { return wiring.Reordered(d.called(), values) }
 
 // judge settles the messages that a call's result speaks of, and puts back the others.
 func (d *delivery[M]) judge(ctx context.Context, err error) {

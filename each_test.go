@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -212,5 +213,66 @@ func TestEachIsLinearWithManyFailures(t *testing.T) {
 		if counted && (claimer.claimed.Load() > 2*int64(len(ms)) || claimer.trips.Load() > int64(len(ms))/100) {
 			t.Errorf("%d claims in %d round trips", claimer.claimed.Load(), claimer.trips.Load())
 		}
+	})
+}
+
+// The handler's results are for its own order, in which "bad" comes last.
+func TestReorderedBatchAcknowledgesNoFailedMessage(t *testing.T) {
+	handle := func(_ context.Context, m envelope) error { return map[string]error{"bad": errBoom}[m.Meta.ID] }
+	sorted := func(ms []envelope) []envelope {
+		slices.SortFunc(ms, func(a, b envelope) int { return strings.Compare(a.Meta.ID, b.Meta.ID) })
+		return ms
+	}
+	eachStore(t, func(t *testing.T, store idempotency.Store) {
+		h := guard{Store: store}.WrapEach(func(ctx context.Context, ms []envelope) []error { return oneByOne(ctx, handle, sorted(ms)) })
+		wantText(t, h(t.Context(), batch("bad a"))[0], "reordered")
+		wantEach(t, h, "bad a", errBoom, nil)
+		wantEach(t, h, "c b", nil, nil)
+	})
+	eachStore(t, func(t *testing.T, store idempotency.Store) {
+		h := guard{Store: store}.WrapBatch(func(ctx context.Context, ms []envelope) (int, error) { return inOrder(ctx, handle, sorted(ms)) })
+		n, err := h(t.Context(), batch("bad a"))
+		wantEqual(t, "the position", n, 0)
+		wantIs(t, err, errBoom)
+		wantEqual(t, "the failed message is seen", seen(t, store, "bad"), false)
+	})
+}
+
+func TestChangingAMessageIsNoReordering(t *testing.T) {
+	eachStore(t, func(t *testing.T, store idempotency.Store) {
+		wantEach(t, guard{Store: store}.WrapEach(func(_ context.Context, ms []envelope) []error {
+			ms[0].Meta.ID += " is changed"
+			return []error{nil, errBoom}
+		}), "a b", nil, errBoom)
+	})
+}
+
+func TestSlowMessageGetsNoNeighbourParked(t *testing.T) {
+	eachCountingStore(t, func(t *testing.T, store idempotency.Store) {
+		var parked []string
+		h := guard{Store: store, MaxAttempts: 1, DeadLetter: func(_ context.Context, m envelope, _ error) error {
+			parked = append(parked, m.Meta.ID)
+			return nil
+		}}.WrapEach(func(ctx context.Context, ms []envelope) []error {
+			return oneByOne(ctx, func(ctx context.Context, m envelope) error {
+				if m.Meta.ID == "slow" {
+					<-ctx.Done()
+				}
+				return ctx.Err()
+			}, ms)
+		})
+		for range 2 {
+			h(within(t, time.Second), batch("a slow b c"))
+		}
+		wantEach(t, h, "b c", nil, nil)
+		wantEqual(t, "parked", fmt.Sprint(parked), "[slow]")
+	})
+}
+
+func TestDeadlineThatPassedBeforeTheDeliveryIsNoAttempt(t *testing.T) {
+	eachWrapper(t, eachCountingStore, func(t *testing.T, store idempotency.Store, wrap wrapping) {
+		h := wrap.around(guard{Store: store, MaxAttempts: 1}, func(ctx context.Context, _ envelope) error { return ctx.Err() })
+		wantIs(t, h(within(t, -time.Second), message("a")), context.DeadlineExceeded)
+		wantResults(t, h, "a", nil)
 	})
 }

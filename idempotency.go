@@ -268,7 +268,13 @@ func (d *delivery[M]) end(ctx context.Context, e *ledger.Entry, err error) {
 		}
 	}
 	d.messages[e.Position].settle(outcome, err)
-	e.End = endOf(ctx, err)
+	switch e.End = endOf(ctx, err); {
+	case e.End != ledger.Failed || ctx.Err() == nil || errors.Is(err, ErrPoison):
+	case d.late:
+		e.End = ledger.Uncounted
+	case len(d.call) > 1: // any message of the call may have used up the time
+		e.End = ledger.Suspected
+	}
 }
 
 // release ends the claims of the chosen messages in span.
@@ -299,7 +305,7 @@ func (d *delivery[M]) runOrPark(ctx context.Context, first *message) (err error)
 			}
 		}()
 	}
-	d.started, d.finished, d.results, d.leaseLost = true, 0, nil, false
+	d.started, d.late, d.finished, d.results, d.leaseLost = true, ctx.Err() != nil, 0, nil, false
 	d.timed(d.storeTime(), func() { err = d.ledger.Run(ctx, d.call, d.invoke) })
 	return err
 }

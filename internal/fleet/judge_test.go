@@ -23,6 +23,8 @@ func (p *process) judge(ctx context.Context, c *call) {
 			}
 		case i < c.finished, c.err == nil && c.results[i] == nil:
 			p.succeed(it)
+		case !alone && errors.Is(it.ctx.Err(), context.DeadlineExceeded) && !errors.Is(c.errorOf(i), idempotency.ErrPoison):
+			it.failed = true // another may have used up the time
 		case c.err == nil:
 			p.fail(ctx, it, c.results[i])
 		case p.wrapper == each && alone, errors.Is(c.err, ledger.ErrTxEnded):
@@ -38,6 +40,13 @@ func (p *process) judge(ctx context.Context, c *call) {
 			}
 		}
 	}
+}
+
+func (c *call) errorOf(i int) error {
+	if c.err != nil {
+		return c.err
+	}
+	return c.results[i]
 }
 
 func (p *process) succeed(it *item) {
