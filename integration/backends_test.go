@@ -16,6 +16,7 @@ import (
 	_ "github.com/jackc/pgx/v5/stdlib"
 	_ "github.com/lib/pq"
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
 	"github.com/redis/rueidis"
 	_ "modernc.org/sqlite"
 
@@ -25,8 +26,11 @@ import (
 	"github.com/idempotency/idempotency/sqlstore"
 )
 
-// The driver would log every connection that the tests break.
-func init() { _ = mysql.SetLogger(&mysql.NopLogger{}) }
+// These clients would log every connection that the tests break.
+func init() {
+	_ = mysql.SetLogger(&mysql.NopLogger{})
+	logging.Disable()
+}
 
 // A backend is one client or driver on one kind of server.
 type backend struct {

@@ -9,17 +9,16 @@ import (
 )
 
 func TestContract(t *testing.T) {
-	each(t, func(t *testing.T, b backend) {
-		t.Parallel()
-		_, address := b.start(t)
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		_, address := b.borrow(t)
 		storetest.Run(t, func(t *testing.T) idempotency.Store { return b.connect(t, address, rand.Text()).store })
 	})
 }
 
-// docs/stores.md advises this setting, under which the driver quotes the ids itself.
+// Under this common setting the driver looks for parameters in a statement itself.
 func TestContractWithInterpolatedParams(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		storetest.Run(t, func(t *testing.T) idempotency.Store {
 			return b.connect(t, address+"?interpolateParams=true", rand.Text()).store
 		})

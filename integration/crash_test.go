@@ -28,11 +28,10 @@ func TestWorkerFaults(t *testing.T) {
 		{"frozen owner succeeds", freezeOwner(trapFreezeSucceed)},
 	}
 	t.Parallel()
-	each(t, func(t *testing.T, b backend) {
-		t.Parallel()
-		started, shared := b.start(t)
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		started, shared := b.borrow(t)
 		for _, s := range scenarios {
-			var modes sync.WaitGroup // they mostly wait, so they need not count against -parallel
+			var modes sync.WaitGroup
 			for _, mode := range b.wrapModes() {
 				modes.Go(func() {
 					t.Run(s.name+"/"+string(mode), func(t *testing.T) {
@@ -225,7 +224,7 @@ func freezeOwner(then trap) func(*testing.T, drill, connection) {
 			}()
 		}
 		wantOwners := 1
-		if d.Mode == viaTx {
+		if d.Mode == viaTx && d.Backend == "sqlite" { // the transaction has locked the file
 			time.Sleep(3 * lease)
 			if len(began)+len(results) > 0 {
 				t.Fatal("a copy got past the frozen transaction")

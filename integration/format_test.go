@@ -31,7 +31,7 @@ func formatFixture(t *testing.T, name, separator string) []string {
 
 func TestFormat1OnRedis(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		client := b.redisClient(t, address)
 		do := func(name []string, key string, args ...string) string {
 			commands := []redisstore.Command{{Name: name, Key: key, Args: args}}
@@ -66,7 +66,7 @@ func TestFormat1OnRedis(t *testing.T) {
 func TestFormat1OnSQL(t *testing.T) {
 	files := map[sqlstore.Dialect]string{sqlstore.Postgres: "postgres.sql", sqlstore.MySQL: "mysql.sql", sqlstore.SQLite: "sqlite.sql"}
 	eachAtOnce(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		db, fixture := b.openDB(t, address), formatFixture(t, files[b.dialect], ";\n")
 		wantEqual(t, "Schema", strings.Join(schemaOf(t, b.dialect, ""), ";\n"), strings.Join(fixture[:len(fixture)-1], ";\n"))
 		execAll(t, db, fixture...)

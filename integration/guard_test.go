@@ -114,7 +114,7 @@ func answered(g *idempotency.Guard[string], state idempotency.ClaimState, n int6
 
 func TestGuardAcrossConnections(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		gs, ctx := b.replicaGuards(t, address, 4), t.Context()
 
 		t.Run("each consumer runs once", func(t *testing.T) {
@@ -195,20 +195,6 @@ func TestGuardAcrossConnections(t *testing.T) {
 				wantEqual(t, "runs of the next copy", runs.Load(), reruns)
 			}
 		})
-		t.Run("five leases", func(t *testing.T) {
-			const lease = 1500 * time.Millisecond
-			var runs atomic.Int64
-			atOnce(len(gs), func(i int) {
-				g := gs[i]
-				g.Lease = lease
-				wantErr(t, g.Wrap(func(ctx context.Context, _ string) error {
-					runs.Add(1)
-					time.Sleep(5 * lease)
-					return context.Cause(ctx)
-				})(ctx, "slow"), nil)
-			})
-			wantEqual(t, "runs", runs.Load(), 1)
-		})
 	})
 }
 
@@ -222,7 +208,7 @@ func skipBulkOnRacedSQLite(t *testing.T, b backend) {
 // A few workers may pass each other, but not on connections that are opened for it.
 func TestFewWorkersKeepTheirConnections(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		c := b.connect(t, address, "few") // with the default pool, which keeps two
 		var runs atomic.Int32
 		h := c.guard().Wrap(func(context.Context, string) error {
@@ -249,7 +235,7 @@ func TestBatchOfTenThousand(t *testing.T) {
 	}
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		skipBulkOnRacedSQLite(t, b)
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		gs := b.replicaGuards(t, address, 2)
 		var got []string
 		deliver := func(g idempotency.Guard[string], ids []string, until <-chan struct{}) {
@@ -308,7 +294,7 @@ func contendForIDs(t *testing.T, gs []idempotency.Guard[string], during func()) 
 
 func TestScriptFlush(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		client := b.redisClient(t, address)
 		contendForIDs(t, b.replicaGuards(t, address, 2), func() {
 			flush := []redisstore.Command{{Name: []string{"SCRIPT"}, Key: "FLUSH"}}

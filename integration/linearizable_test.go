@@ -178,10 +178,8 @@ func checkHistory[S idempotency.Store](t *testing.T, m storeModel, stores []S, r
 }
 
 func TestClaimersAreLinearizable(t *testing.T) {
-	t.Parallel()
-	each(t, func(t *testing.T, b backend) {
-		t.Parallel()
-		_, address := b.start(t)
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		_, address := b.borrow(t)
 		stores := make([]idempotency.Claimer, 5)
 		for i := range stores {
 			stores[i] = b.connect(t, address, "history").store

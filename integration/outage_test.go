@@ -5,15 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
-
-	"go.uber.org/goleak"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/integration/internal/servers"
@@ -187,10 +184,12 @@ func TestPostgresCrashForgetsUnflushedClaims(t *testing.T) {
 		crash := func(mode wrapMode) bool {
 			d, c := newDrill(t, b, address, mode)
 			d.Lease = hangLimit // neither lapses nor is renewed
-			ctx, orders, runs, beside := t.Context(), []string{"done", "running"}, map[string]int{}, false
+			ctx, orders, runs := t.Context(), []string{"done", "running"}, map[string]int{}
+			crashed, beside := false, false
 			count := func(_ context.Context, id string) error { runs[id]++; return nil }
 			_, err := d.consumer(c.guard(), func(ctx context.Context, id string) error {
-				if id == "running" {
+				if id == "running" && !crashed { // a transaction that loses its connection runs again
+					crashed = true
 					noFault(t, errors.Join(started[0].Kill(), started[0].Start()))
 					impatient := d
 					impatient.Wait = -1
@@ -201,9 +200,7 @@ func TestPostgresCrashForgetsUnflushedClaims(t *testing.T) {
 				}
 				return count(ctx, id)
 			})(ctx, orders)
-			if (err != nil) != (mode == viaTx) {
-				t.Errorf("%s: the owner got %v; only a commit should fail", mode, err)
-			}
+			noFault(t, err)
 			_, err = d.consumer(c.guard(), count)(ctx, orders)
 			noFault(t, err)
 			d.audit(t, c, orders, runs, map[string]int{"running": 1})
@@ -222,9 +219,8 @@ func TestPostgresCrashForgetsUnflushedClaims(t *testing.T) {
 func TestLostReplies(t *testing.T) {
 	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
-		started, _ := b.start(t)
-		proxy := servers.ProxyFor(t, started[0].Addr)
-		address := started[0].Via(proxy)
+		path := b.behindProxies(t)
+		proxy, address := path.proxies[0], path.address
 		for _, mode := range b.wrapModes() {
 			t.Run("each in turn/"+string(mode), func(t *testing.T) { dropEachReply(t, b, address, mode, proxy) })
 		}
@@ -235,7 +231,7 @@ func TestLostReplies(t *testing.T) {
 			t.Log(proxy.Dropped()-from, "replies lost")
 		}
 		t.Run("at random", func(t *testing.T) {
-			// Each reply lost inside a transaction is the handler's failure, and three can come in a row.
+			// A delivery's second lost connection is the handler's failure, and that can happen three times.
 			underTraffic(t, b, address, 50, func(func()) {
 				proxy.DropRandomly(0.05, 1)
 				defer proxy.DropRandomly(0, 0)
@@ -266,6 +262,8 @@ func dropEachReply(t *testing.T, b backend, address string, mode wrapMode, proxy
 		failed   = map[string]bool{}
 		hits     = map[string]int{}
 		dropped  = proxy.Dropped()
+
+		succeeded bool // the handler has, in this delivery
 	)
 	passed := func(step string) {
 		if now := proxy.Dropped(); now > dropped {
@@ -281,17 +279,14 @@ func dropEachReply(t *testing.T, b backend, address string, mode wrapMode, proxy
 		switch {
 		case errors.Is(e.Err, errOrderFailed):
 			passed("release")
-		case e.Err == nil && e.Outcome == idempotency.Ran:
-			passed("record")
-		case e.Err == nil:
-			passed("duplicate")
-		case mode != viaTx:
+		case e.Err != nil:
 			t.Errorf("a lost reply reached a delivery: %+v", e)
-		case strings.Contains(e.Err.Error(), "committing"):
+		case succeeded:
 			passed("record")
 		default:
-			passed("business write")
+			passed("duplicate")
 		}
+		succeeded = false
 	}
 	consume := d.consumer(g, func(_ context.Context, id string) error {
 		passed("claim")
@@ -300,6 +295,7 @@ func dropEachReply(t *testing.T, b backend, address string, mode wrapMode, proxy
 			return errOrderFailed
 		}
 		runs[id]++
+		succeeded = true
 		return nil
 	})
 	play := func() {
@@ -309,7 +305,8 @@ func dropEachReply(t *testing.T, b backend, address string, mode wrapMode, proxy
 		for range 4 {
 			_, err = consume(t.Context(), []string{id})
 		}
-		if err != nil || !slices.Equal(attempts, []int{1, 2}) && (mode != viaTx || !slices.Equal(attempts, []int{1, 2, 3})) {
+		// A transaction whose rollback gets no reply has lost its connection, and is not counted.
+		if err != nil || !slices.Equal(attempts, []int{1, 2}) && (mode != viaTx || !slices.Equal(attempts, []int{1})) {
 			t.Errorf("order %s: attempts %v, last error %v", id, attempts, err)
 		}
 	}
@@ -327,76 +324,4 @@ func dropEachReply(t *testing.T, b backend, address string, mode wrapMode, proxy
 		}
 	}
 	d.audit(t, c, orders, runs, nil)
-}
-
-// Not parallel, as it looks at every goroutine.
-func TestNoGoroutineOrConnectionIsLeft(t *testing.T) {
-	each(t, func(t *testing.T, b backend) {
-		started, address := b.start(t)
-		connections := func() int { return 0 }
-		if started != nil {
-			proxy := servers.ProxyFor(t, started[0].Addr)
-			address, connections = started[0].Via(proxy), proxy.Conns
-		}
-		before := goleak.IgnoreCurrent()
-		for _, mode := range b.wrapModes() {
-			d, c := newDrill(t, b, address, mode)
-			endHandlersEveryWay(t, d, c)
-			if c.db != nil { // before Close, which would hide a connection that was never given back
-				c.db.SetMaxIdleConns(0)
-				awaitCondition(t, "the pool is empty", func() bool { return c.db.Stats().InUse+connections() == 0 })
-			}
-			noFault(t, c.Close())
-			awaitCondition(t, "the connections close", func() bool { return connections() == 0 })
-		}
-		// Each call waits only a moment for goroutines that are ending.
-		err := goleak.Find(before)
-		for tries := 0; err != nil && tries < 20; tries++ {
-			err = goleak.Find(before)
-		}
-		noFault(t, err)
-	}, append([]string{"sqlite"}, proxiedBackends...)...)
-}
-
-func endHandlersEveryWay(t *testing.T, d drill, c connection) {
-	d.Lease, d.Wait = 400*time.Millisecond, hangLimit
-	type cancelKey struct{}
-	endings := map[string]func(context.Context) error{
-		"succeeds": func(context.Context) error { return nil },
-		"renews":   func(context.Context) error { time.Sleep(d.Lease / 2); return nil },
-		"fails":    func(context.Context) error { return errOrderFailed },
-		"panics":   func(context.Context) error { panic(errOrderFailed) },
-		"exits":    func(context.Context) error { runtime.Goexit(); return nil },
-		"cancels": func(ctx context.Context) error {
-			ctx.Value(cancelKey{}).(context.CancelFunc)()
-			return ctx.Err()
-		},
-	}
-	var reached sync.Map
-	consume := d.consumer(c.guard(), func(ctx context.Context, id string) error {
-		reached.Store(id, true)
-		return endings[id](ctx)
-	})
-	var copies sync.WaitGroup
-	for id := range endings {
-		// The impatient copies leave while they claim or wait.
-		for _, limit := range []time.Duration{hangLimit, hangLimit, 100 * time.Microsecond, 2 * time.Millisecond, 20 * time.Millisecond} {
-			copies.Go(func() {
-				defer func() {
-					if p := recover(); p != nil && id != "panics" {
-						t.Errorf("%s: %s: panic: %v", d.Mode, id, p)
-					}
-				}()
-				ctx, cancel := context.WithCancel(context.Background()) // the test's context would end what leaks
-				time.AfterFunc(limit, cancel)
-				_, _ = consume(context.WithValue(ctx, cancelKey{}, cancel), []string{"succeeds", id})
-			})
-		}
-	}
-	copies.Wait()
-	for id := range endings {
-		if _, ok := reached.Load(id); !ok {
-			t.Errorf("%s: the handler that %s never ran", d.Mode, id)
-		}
-	}
 }

@@ -151,12 +151,28 @@ func TestNewOnSQL(t *testing.T) {
 			for table, edit := range map[string]*strings.Replacer{
 				"other_columns": strings.NewReplacer("tally", "total"),
 				"no_key":        strings.NewReplacer(",\n  PRIMARY KEY (id, namespace)", "", "WITHOUT ROWID", ""),
+				"id_alone":      strings.NewReplacer("KEY (id, namespace)", "KEY (id)"),
+				"unique_id":     strings.NewReplacer("KEY (id, namespace)", "KEY (id, namespace), UNIQUE (id)"),
 				"narrow":        strings.NewReplacer("(129)", "(64)", "bytea ", "varchar(64) ", "BLOB ", "BLOB CHECK (length(id) <= 64) "),
 			} {
 				execAll(t, db, edit.Replace(schemaOf(t, b.dialect, table)[0]))
 				wantRefusal(t, table, opening(b.dialect, sqlstore.Options{Table: table}))
 			}
 		})
+		if b.dialect == sqlstore.MySQL {
+			t.Run("wrong MySQL tables", func(t *testing.T) {
+				for table, edit := range map[string]*strings.Replacer{
+					"no_transactions": strings.NewReplacer("InnoDB", "MyISAM"),
+					"any_case":        strings.NewReplacer("id          VARBINARY(129)", "id VARCHAR(129) CHARACTER SET latin1"),
+				} {
+					execAll(t, db, edit.Replace(schemaOf(t, b.dialect, table)[0]))
+					wantRefusal(t, table, opening(b.dialect, sqlstore.Options{Table: table}))
+				}
+			})
+		}
+		if b.dialect != sqlstore.SQLite {
+			t.Run("rights", func(t *testing.T) { testRights(t, b, address) })
+		}
 		t.Run("table names", func(t *testing.T) {
 			execAll(t, db, schemaOf(t, b.dialect, "migrated")...)
 			all := []sqlstore.Options{{Table: "migrated", SkipCreate: true}, {Table: "Order"}, {Table: strings.Repeat("t", 54)}}
@@ -198,6 +214,7 @@ func TestNewOnSQL(t *testing.T) {
 					"root:%s@tcp(" + addr + ")/test":                "Access denied",
 					"root:%s(" + addr + ")/test":                    "unknown network",
 					"root:%stcp(" + addr + ")/test":                 "unknown network",
+					address + "?completion_type=CHAIN":              "completion_type",
 					address + "?autocommit=0":                       "autocommit",
 					address + "?" + isolated(b, "READ-UNCOMMITTED"): "READ-UNCOMMITTED",
 				}
@@ -217,10 +234,27 @@ func TestNewOnSQL(t *testing.T) {
 	}, sqlBackends...)
 }
 
+// testRights takes each right on the table away in turn.
+func testRights(t *testing.T, b backend, address string) {
+	db, rights := b.openDB(t, address), []string{"SELECT", "INSERT", "UPDATE", "DELETE"}
+	address = strings.NewReplacer("postgres@", "app@", "root@", "app@").Replace(address)
+	execAll(t, db, "CREATE USER app", "GRANT "+strings.Join(rights, ", ")+" ON idempotency_keys TO app")
+	for _, right := range rights {
+		execAll(t, db, "REVOKE "+right+" ON idempotency_keys FROM app")
+		wantRefusal(t, "denied", b.opening(address, "billing"))
+		execAll(t, db, "GRANT "+right+" ON idempotency_keys TO app")
+	}
+	contendForIDs(t, b.replicaGuards(t, address, 2), func() {})
+}
+
 // isolated returns the parameter that sets a session's default isolation.
 func isolated(b backend, level string) string {
 	if b.dialect == sqlstore.MySQL {
-		return "tx_isolation=%27" + level + "%27"
+		name := "tx_isolation" // MariaDB before 11.1 has only this name, and MySQL only the other
+		if servers.IsMySQL() {
+			name = "transaction_isolation"
+		}
+		return name + "=%27" + level + "%27"
 	}
 	return "default_transaction_isolation=" + strings.ReplaceAll(level, "-", "%20")
 }
@@ -238,6 +272,7 @@ func testSessions(t *testing.T, b backend, address string) {
 			{"time_zone=%27%2B13:00%27", "time_zone=%27-11:00%27"},
 			both(isolated(b, "READ-COMMITTED")), both(isolated(b, "SERIALIZABLE")),
 			both("lc_messages=%27ja_JP%27"), both("clientFoundRows=true"), both("interpolateParams=true"),
+			both("completion_type=2"), // RELEASE: each commit ends the session
 			both("sql_mode=%27ANSI,NO_BACKSLASH_ESCAPES%27&sql_safe_updates=1"),
 		},
 		sqlstore.SQLite: {both("_pragma=busy_timeout(10000)&_pragma=journal_mode(WAL)&_txlock=immediate")},
@@ -250,9 +285,6 @@ func testSessions(t *testing.T, b backend, address string) {
 	}
 	for _, params := range settings {
 		t.Run(params[0], func(t *testing.T) {
-			if strings.Contains(params[0], "de_DE") && b.openDB(t, withParams(address, params[0])).PingContext(t.Context()) != nil {
-				t.Skip("the locale de_DE.UTF-8 is not installed")
-			}
 			namespace := rand.Text()
 			one, other := b.connect(t, withParams(address, params[0]), namespace), b.connect(t, withParams(address, params[1]), namespace)
 			contendForIDs(t, []idempotency.Guard[string]{one.guard(), other.guard()}, func() {})

@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"log"
 	"os"
@@ -30,7 +31,12 @@ func TestMain(m *testing.M) {
 	if settings := os.Getenv(workerEnv); settings != "" {
 		log.Fatal(serveOrders(settings))
 	}
+	// The tests that call t.Parallel mostly sleep. The command line can override this.
+	_ = flag.Set("test.parallel", "64")
 	m.Run()
+	if err := closeSharedServers(); err != nil {
+		log.Fatal(err)
+	}
 }
 
 type wrapMode string
@@ -233,7 +239,7 @@ func (d drill) spring(ctx context.Context) error {
 	}
 	_ = syscall.Kill(os.Getpid(), stop)
 	<-thawed
-	if d.Mode != viaTx { // which holds its order by a lock, and so has lost nothing
+	if d.Mode != viaTx { // a transaction goes on, and the first commit wins
 		<-ctx.Done()
 		if !errors.Is(context.Cause(ctx), idempotency.ErrLeaseLost) {
 			return context.Cause(ctx)

@@ -9,7 +9,7 @@ import (
 // The args are mariadbd's. URL is a DSN for go-sql-driver/mysql. If
 // SERVERS_MYSQL_BIN is set, it starts that MySQL instead.
 func MariaDB(args ...string) (*Server, error) {
-	if os.Getenv(mySQLBin) != "" {
+	if IsMySQL() {
 		return mySQL(args)
 	}
 	return launch("mariadb", func(s *Server) error {
@@ -26,6 +26,9 @@ func MariaDB(args ...string) (*Server, error) {
 			[]string{"--auth-root-authentication-method=normal", "--debug-no-sync"})...)
 	})
 }
+
+// IsMySQL reports whether [MariaDB] starts Oracle's MySQL.
+func IsMySQL() bool { return os.Getenv(mySQLBin) != "" }
 
 func mySQL(args []string) (*Server, error) {
 	return launch("mysql", func(s *Server) error {
