@@ -3,6 +3,8 @@ package redisstore
 import (
 	"context"
 	"errors"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -24,7 +26,7 @@ func (c *Command) refused(words string) bool {
 // send leaves an answer or an error in each command.
 func (s *Store) send(ctx context.Context, commands []Command) {
 	if group.Resent(ctx) && s.checks.Allow(10*time.Second) {
-		s.checkIdle(ctx, commands[0].Key)
+		s.checkIdle(ctx)
 	}
 	s.client.Do(ctx, commands)
 	for i := range commands {
@@ -39,12 +41,14 @@ func (s *Store) send(ctx context.Context, commands []Command) {
 
 // checkIdle gives a command to each of the client's idle connections. If a firewall
 // has dropped them, they then time out together, and not one for each retry.
-func (s *Store) checkIdle(ctx context.Context, key string) {
-	for range 64 {
+// The keys differ so as to reach every shard, and pipelines may have a pool of their own.
+func (s *Store) checkIdle(ctx context.Context) {
+	for i := range 128 {
+		commands := slices.Repeat([]Command{{Name: get, Key: s.key(strconv.Itoa(i))}}, 1+i%2)
 		detach.Go(func() error {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 			defer cancel()
-			s.client.Do(ctx, []Command{{Name: get, Key: key}})
+			s.client.Do(ctx, commands)
 			return nil
 		})
 	}

@@ -54,9 +54,9 @@ const (
 	mysqlHome   = "SELECT DATABASE()"
 	mysqlHangUp = "KILL CONNECTION_ID()"
 
-	// With any of these, records never commit, or read as done before they commit.
+	// With any of these, records never commit, read as done before they commit, or end the session.
 	mysqlSettings = `SHOW VARIABLES WHERE Variable_name = 'autocommit' AND Value = 'OFF'
-  OR Variable_name = 'completion_type' AND Value = 'CHAIN'
+  OR Variable_name = 'completion_type' AND Value <> 'NO_CHAIN'
   OR Variable_name IN ('transaction_isolation', 'tx_isolation') AND Value = 'READ-UNCOMMITTED'`
 )
 

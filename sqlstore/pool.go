@@ -72,16 +72,17 @@ func (t *table) runOnce(ctx context.Context, step func(context.Context, *sql.Con
 	if t.dialect.embedded { // an interrupted connection is closed, and may be all there is of the database
 		ctx = context.WithoutCancel(ctx)
 	}
+	defer watch(ctx, conn)()
 	if err = step(ctx, conn); causeOf(err) == readOnly {
-		// Closing it here would only give it back, if a pgxpool or a pooler is behind.
+		// Closing it here would only give it back, if a pooler is behind.
 		_, _ = conn.ExecContext(ctx, t.dialect.hangUp)
 		discard(conn)
 		t.closeIdle()
+	} else if err != nil && ctx.Err() != nil {
+		discard(conn)
 	}
 	return err
 }
-
-func discard(conn *sql.Conn) { _ = conn.Raw(func(any) error { return driver.ErrBadConn }) }
 
 // closeIdle follows the finding of one bad connection. Its siblings would otherwise
 // be found one timeout at a time.
@@ -93,7 +94,7 @@ func (t *table) closeIdle() {
 	}
 	idle := t.db.Stats().Idle
 	if t.mostIdle.Load() == 0 {
-		idle = remote.UsualRoom // a pgxpool tests those that it hands out
+		idle = remote.UsualRoom // a pgxpool has them, and does not say how many
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 250*time.Millisecond)
 	defer cancel()
