@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"database/sql"
 	"strings"
 	"testing"
 
@@ -76,7 +77,7 @@ func failOver(t *testing.T, b backend, p pair) {
 	for _, s := range all {
 		awaitCondition(t, "the pool is full of sessions", func() bool {
 			for range poolSize {
-				tx, err := s.db.BeginTx(t.Context(), nil)
+				tx, err := s.db.BeginTx(t.Context(), &sql.TxOptions{ReadOnly: true})
 				if err != nil {
 					return false
 				}

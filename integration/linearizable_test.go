@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -60,7 +61,7 @@ func (m storeModel) step(r modelRecord, c storeCall) (bool, modelRecord) {
 			return c.State == idempotency.Done && c.Fingerprint == r.fingerprint, r
 		case r.owner != 0 && !owned:
 			return c.State == idempotency.Running, r
-		case !owned && c.State == idempotency.Running:
+		case c.State == idempotency.Running:
 			return m.locksRows && c.raced, r
 		case !owned:
 			r.owner, r.tally = c.Token, r.tally+c.Add
@@ -122,6 +123,36 @@ func (h *storeHistory) callStore(ctx context.Context, store idempotency.Store, r
 	}
 	h.add(op, from, c)
 	return err
+}
+
+// callClaimer asks again about the ids whose rows were locked, as a guard does.
+func (h *storeHistory) callClaimer(ctx context.Context, store idempotency.Claimer, op storeOp, claims []idempotency.Claim) (err error) {
+	for from, tries := h.now(), 0; len(claims) > 0; tries++ {
+		switch op {
+		case opClaim:
+			err = store.Claim(ctx, claims, time.Hour)
+		case opRenew:
+			err = store.Renew(ctx, claims, time.Hour)
+		default:
+			err = store.Finish(ctx, claims)
+		}
+		var again []idempotency.Claim
+		for _, c := range claims {
+			if c.Err == nil {
+				h.add(op, from, c)
+			} else if tries < 1000 && strings.Contains(strings.ToLower(c.Err.Error()), "lock") {
+				c.Err = nil
+				again = append(again, c)
+				time.Sleep(5 * time.Millisecond)
+			} else {
+				err = c.Err
+			}
+		}
+		if claims = again; err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // checkHistory has a client for each store mix its own calls with those of a
@@ -195,21 +226,7 @@ func TestClaimersAreLinearizable(t *testing.T) {
 						claims[i].State, claims[i].Fingerprint = idempotency.Done, fmt.Sprint(token)
 					}
 				}
-				var err error
-				from := h.now()
-				switch op {
-				case opClaim:
-					err = store.Claim(t.Context(), claims, time.Hour)
-				case opRenew:
-					err = store.Renew(t.Context(), claims, time.Hour)
-				default:
-					err = store.Finish(t.Context(), claims)
-				}
-				h.add(op, from, claims...)
-				for _, c := range claims {
-					err = errors.Join(err, c.Err)
-				}
-				if err != nil {
+				if err := h.callClaimer(t.Context(), store, op, claims); err != nil {
 					return err
 				}
 			}

@@ -27,7 +27,14 @@ func TestDroppedConnectionsLoseNoRecord(t *testing.T) {
 
 func dropConnections(t *testing.T, u usage, remaining time.Duration) {
 	path, orders, running := u.behindProxies(t), numbered("order", 8), newGate(t)
-	s := u.subscribe(t, path.address, len(orders))
+	poolSize := len(orders)
+	if u.pgxpool && remaining > 0 { // which keeps the place of an idle connection for 15 s after its ping fails
+		poolSize *= 2
+	}
+	if u.tx && u.name == "pq" { // which never gives up a commit
+		poolSize *= 2
+	}
+	s := u.subscribe(t, path.address, poolSize)
 	if s.db != nil {
 		s.fillPool(t, len(orders))
 	} else {
@@ -80,6 +87,9 @@ func TestDeadlineHoldsWhenTheStoreGoesDark(t *testing.T) {
 	t.Parallel()
 	eachUsage(t, func(t *testing.T, u usage) {
 		path := u.behindProxies(t)
+		if u.name == "pq" { // nothing else ends its wait for a server's greeting
+			path.address = withParams(path.address, "connect_timeout=5")
+		}
 		s := u.subscribe(t, path.address, 4)
 		var event idempotency.Event
 		g := s.guard()

@@ -215,6 +215,7 @@ func TestNewOnSQL(t *testing.T) {
 					"root:%s(" + addr + ")/test":                    "unknown network",
 					"root:%stcp(" + addr + ")/test":                 "unknown network",
 					address + "?completion_type=CHAIN":              "completion_type",
+					address + "?completion_type=2":                  "completion_type",
 					address + "?autocommit=0":                       "autocommit",
 					address + "?" + isolated(b, "READ-UNCOMMITTED"): "READ-UNCOMMITTED",
 				}
@@ -236,7 +237,9 @@ func TestNewOnSQL(t *testing.T) {
 
 // testRights takes each right on the table away in turn.
 func testRights(t *testing.T, b backend, address string) {
-	db, rights := b.openDB(t, address), []string{"SELECT", "INSERT", "UPDATE", "DELETE"}
+	execAll(t, b.openDB(t, address), "CREATE DATABASE private") // on MariaDB, anybody may use the database test
+	address = onDatabase(address, "private")
+	db, rights := b.connect(t, address, "billing").db, []string{"SELECT", "INSERT", "UPDATE", "DELETE"}
 	address = strings.NewReplacer("postgres@", "app@", "root@", "app@").Replace(address)
 	execAll(t, db, "CREATE USER app", "GRANT "+strings.Join(rights, ", ")+" ON idempotency_keys TO app")
 	for _, right := range rights {
@@ -272,7 +275,6 @@ func testSessions(t *testing.T, b backend, address string) {
 			{"time_zone=%27%2B13:00%27", "time_zone=%27-11:00%27"},
 			both(isolated(b, "READ-COMMITTED")), both(isolated(b, "SERIALIZABLE")),
 			both("lc_messages=%27ja_JP%27"), both("clientFoundRows=true"), both("interpolateParams=true"),
-			both("completion_type=2"), // RELEASE: each commit ends the session
 			both("sql_mode=%27ANSI,NO_BACKSLASH_ESCAPES%27&sql_safe_updates=1"),
 		},
 		sqlstore.SQLite: {both("_pragma=busy_timeout(10000)&_pragma=journal_mode(WAL)&_txlock=immediate")},

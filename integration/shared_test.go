@@ -54,7 +54,11 @@ func (b backend) borrow(t *testing.T) ([]*servers.Server, string) {
 	name, db := "db_"+strings.ToLower(rand.Text()), b.openDB(t, s.server.URL)
 	defer db.Close()
 	execAll(t, db, "CREATE DATABASE "+name)
-	return []*servers.Server{s.server}, strings.NewReplacer("/postgres?", "/"+name+"?", ")/test", ")/"+name).Replace(s.server.URL)
+	return []*servers.Server{s.server}, onDatabase(s.server.URL, name)
+}
+
+func onDatabase(address, name string) string {
+	return strings.NewReplacer("/postgres?", "/"+name+"?", ")/test", ")/"+name).Replace(address)
 }
 
 // A route leads to a backend's servers through a proxy for each.

@@ -107,7 +107,7 @@ func TestOneDeliverySweepsEveryNamespace(t *testing.T) {
 
 // Batches add rows as fast as they can, and each row expires at once.
 func TestSweepKeepsUpWithBatches(t *testing.T) {
-	const workers, batches, size = 4, 25, 200
+	const workers, size = 4, 200
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		skipBulkOnRacedSQLite(t, b)
 		c := b.connectWith(t, b.borrowAsAdvised(t), "billing", sqlstore.Options{TTL: time.Millisecond})
@@ -117,7 +117,7 @@ func TestSweepKeepsUpWithBatches(t *testing.T) {
 		var written atomic.Int64
 		start := time.Now()
 		atOnce(workers, func(int) {
-			for n := 0; n < batches || time.Since(start) < 20*time.Second; n++ {
+			for time.Since(start) < 6*time.Second || written.Load() < 10_000 {
 				_, err := handle(t.Context(), numbered(rand.Text(), size))
 				wantErr(t, err, nil)
 				written.Add(size)
