@@ -38,7 +38,9 @@ func TestInstall(t *testing.T) {
 	noFault(t, os.WriteFile(base+".info", []byte(`{"Version":"`+release.Version+`"}`), 0o644))
 	noFault(t, os.WriteFile(filepath.Join(filepath.Dir(base), "list"), []byte(release.Version), 0o644))
 	noFault(t, modzip.Unzip(repo, release, base+".zip"))
-	run(t, repo, nil, "sh", "-c", "git init -q && git add . && git -c user.name=test -c user.email= commit -qm release && git tag "+release.Version)
+	// In a git worktree .git is a file, which the zip keeps. It leads to the real repository.
+	noFault(t, os.RemoveAll(filepath.Join(repo, ".git")))
+	run(t, repo, nil, "sh", "-c", "unset $(git rev-parse --local-env-vars) && git init -q && git add . && git -c user.name=test -c user.email= commit -qm release && git tag "+release.Version)
 
 	for name, env := range map[string][]string{
 		"module zip": {"GOPROXY=file://" + proxy},
