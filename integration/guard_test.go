@@ -113,6 +113,7 @@ func answered(g *idempotency.Guard[string], state idempotency.ClaimState, n int6
 }
 
 func TestGuardAcrossConnections(t *testing.T) {
+	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
 		gs, ctx := b.replicaGuards(t, address, 4), t.Context()
@@ -207,9 +208,8 @@ func skipBulkOnRacedSQLite(t *testing.T, b backend) {
 
 // A few workers may pass each other, but not on connections that are opened for it.
 func TestFewWorkersKeepTheirConnections(t *testing.T) {
-	each(t, func(t *testing.T, b backend) {
-		_, address := b.borrow(t)
-		c := b.connect(t, address, "few") // with the default pool, which keeps two
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		c := b.connect(t, b.borrowAsAdvised(t), "few") // with the default pool, which keeps two
 		var runs atomic.Int32
 		h := c.guard().Wrap(func(context.Context, string) error {
 			time.Sleep(time.Duration(runs.Add(1)%4) * time.Millisecond)

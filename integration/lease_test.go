@@ -6,22 +6,10 @@ import (
 	"testing"
 	"time"
 	"unsafe"
-
-	"github.com/idempotency/idempotency/sqlstore"
 )
 
 // shortLease leaves a renewal two seconds to get through a loaded machine.
 const shortLease = 3 * time.Second
-
-// borrowAsAdvised gives SQLite the manual's settings. Without them readers keep a
-// renewal from committing, and each commit waits for the disk several times.
-func (b backend) borrowAsAdvised(t *testing.T) string {
-	_, address := b.borrow(t)
-	if b.dialect == sqlstore.SQLite {
-		address += "?_pragma=journal_mode(WAL)&_pragma=busy_timeout(5000)"
-	}
-	return address
-}
 
 func TestHandlerOutlastsFiveLeases(t *testing.T) {
 	t.Parallel()
@@ -64,6 +52,7 @@ func TestDrainingHandlerKeepsItsClaim(t *testing.T) {
 
 // Some frameworks hand out strings over a buffer that they go on to use for the next message.
 func TestIDIsRecordedAsItArrived(t *testing.T) {
+	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		address := b.borrowAsAdvised(t)
 		runAtOnce(t, b.usages(), func(t *testing.T, u usage) {

@@ -58,6 +58,7 @@ func TestLookupFollowsAMessageAndWaitsForNothing(t *testing.T) {
 }
 
 func TestLookupChangesNothing(t *testing.T) {
+	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
 		c := b.connect(t, address, "written")

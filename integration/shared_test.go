@@ -18,8 +18,8 @@ import (
 
 // A sharedServer starts when a test first needs it, and stops after the last test.
 type sharedServer struct {
-	start  func(...string) (*servers.Server, error)
-	option string
+	start func(...string) (*servers.Server, error)
+	args  []string
 
 	once   sync.Once
 	server *servers.Server
@@ -27,8 +27,8 @@ type sharedServer struct {
 }
 
 var sharedServers = map[sqlstore.Dialect]*sharedServer{
-	sqlstore.Postgres: {start: servers.Postgres, option: "max_connections=1000"},
-	sqlstore.MySQL:    {start: servers.MariaDB, option: "--max-connections=1000"},
+	sqlstore.Postgres: {start: servers.Postgres, args: []string{"max_connections=1000", "fsync=off"}},
+	sqlstore.MySQL:    {start: servers.MariaDB, args: []string{"--max-connections=1000", "--innodb-flush-log-at-trx-commit=2", "--skip-log-bin"}},
 }
 
 func closeSharedServers() (err error) {
@@ -40,21 +40,32 @@ func closeSharedServers() (err error) {
 	return err
 }
 
-// borrow is start for a test that neither stops nor reconfigures its servers. A SQL
-// server takes seconds to set up, so such a test gets a new database on a shared one.
+// borrow is start for a test that neither stops nor reconfigures its servers, so they
+// need not wait for the disk. A SQL server takes seconds to set up, and the test gets a
+// new database on a shared one.
 func (b backend) borrow(t *testing.T) ([]*servers.Server, string) {
 	s := sharedServers[b.dialect]
 	if s == nil {
-		return b.start(t)
+		return b.start(t, "--appendonly", "no")
 	}
 	servers.For(t, func(...string) (closer, error) {
-		s.once.Do(func() { s.server, s.err = s.start(s.option) })
+		s.once.Do(func() { s.server, s.err = s.start(s.args...) })
 		return func() {}, s.err
 	})
 	name, db := "db_"+strings.ToLower(rand.Text()), b.openDB(t, s.server.URL)
 	defer db.Close()
 	execAll(t, db, "CREATE DATABASE "+name)
 	return []*servers.Server{s.server}, onDatabase(s.server.URL, name)
+}
+
+// borrowAsAdvised gives SQLite the manual's settings. Without them readers keep a
+// renewal from committing, and each commit waits for the disk several times.
+func (b backend) borrowAsAdvised(t *testing.T) string {
+	_, address := b.borrow(t)
+	if b.dialect == sqlstore.SQLite {
+		address += "?_pragma=journal_mode(WAL)&_pragma=busy_timeout(5000)&_pragma=synchronous(off)"
+	}
+	return address
 }
 
 func onDatabase(address, name string) string {

@@ -117,7 +117,7 @@ func TestSweepKeepsUpWithBatches(t *testing.T) {
 		var written atomic.Int64
 		start := time.Now()
 		atOnce(workers, func(int) {
-			for time.Since(start) < 6*time.Second || written.Load() < 10_000 {
+			for time.Since(start) < 5*time.Second || written.Load() < 10_000 {
 				_, err := handle(t.Context(), numbered(rand.Text(), size))
 				wantErr(t, err, nil)
 				written.Add(size)
@@ -133,7 +133,7 @@ func TestSweepKeepsUpWithBatches(t *testing.T) {
 func TestSweepUnderTraffic(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		skipBulkOnRacedSQLite(t, b)
-		_, address := b.borrow(t)
+		address := b.borrowAsAdvised(t)
 		cs := []connection{b.connect(t, address, "billing"), b.connect(t, address, "billing")}
 		addExpiredRows(t, b, cs[0].db, 2, "CASE e.d WHEN '1' THEN 'retired' ELSE 'billing' END")
 
