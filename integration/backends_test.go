@@ -1,11 +1,14 @@
 package integration
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"database/sql"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -69,13 +72,27 @@ func hosts(address string) []string {
 	return strings.Split(strings.TrimPrefix(address, "redis://"), ",")
 }
 
+// detours takes addresses of the form "node>proxy" as well as plain ones. A cluster
+// tells its clients the nodes' own addresses, so only a dialer can bring in a proxy.
+func detours(address string) (nodes []string, dial func(ctx context.Context, network, node string) (net.Conn, error)) {
+	proxies := map[string]string{}
+	for _, host := range hosts(address) {
+		node, proxy, _ := strings.Cut(host, ">")
+		nodes, proxies[node] = append(nodes, node), proxy
+	}
+	return nodes, func(ctx context.Context, network, node string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, cmp.Or(proxies[node], node))
+	}
+}
+
 func goRedis(address string) (redisstore.Client, io.Closer, error) {
 	c := redis.NewClient(&redis.Options{Addr: hosts(address)[0]})
 	return redisstore.GoRedis(c), c, nil
 }
 
 func goRedisCluster(address string) (redisstore.Client, io.Closer, error) {
-	c := redis.NewClusterClient(&redis.ClusterOptions{Addrs: hosts(address)})
+	nodes, dial := detours(address)
+	c := redis.NewClusterClient(&redis.ClusterOptions{Addrs: nodes, Dialer: dial})
 	return redisstore.GoRedis(c), c, nil
 }
 
@@ -96,7 +113,11 @@ type closer func()
 func (c closer) Close() error { c(); return nil }
 
 func viaRueidis(address string) (redisstore.Client, io.Closer, error) {
-	c, err := rueidis.NewClient(rueidis.ClientOption{InitAddress: hosts(address), DisableCache: true})
+	nodes, dial := detours(address)
+	c, err := rueidis.NewClient(rueidis.ClientOption{InitAddress: nodes, DisableCache: true,
+		DialCtxFn: func(ctx context.Context, node string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
+			return dial(ctx, "tcp", node)
+		}})
 	if err != nil {
 		return nil, nil, err
 	}

@@ -27,7 +27,7 @@ func TestWorkerFaults(t *testing.T) {
 		{"frozen owner fails", freezeOwner(trapFreezeFail)},
 		{"frozen owner succeeds", freezeOwner(trapFreezeSucceed)},
 	}
-	t.Parallel()
+	takeTurn(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		started, shared := b.borrow(t)
 		for _, s := range scenarios {

@@ -56,7 +56,7 @@ func mariaDBPair(t *testing.T, b backend) pair {
 
 // Each pool is full of sessions on the old primary, which answer reads and refuse writes.
 func TestFailoverLeavesReadOnlySessions(t *testing.T) {
-	t.Parallel()
+	takeTurn(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		if b.dialect == sqlstore.MySQL {
 			failOver(t, b, mariaDBPair(t, b))

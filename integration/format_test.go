@@ -31,7 +31,7 @@ func formatFixture(t *testing.T, name, separator string) []string {
 
 func TestFormat1OnRedis(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.borrow(t)
+		_, address := b.start(t)
 		client := b.redisClient(t, address)
 		do := func(name []string, key string, args ...string) string {
 			commands := []redisstore.Command{{Name: name, Key: key, Args: args}}

@@ -113,7 +113,6 @@ func answered(g *idempotency.Guard[string], state idempotency.ClaimState, n int6
 }
 
 func TestGuardAcrossConnections(t *testing.T) {
-	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
 		gs, ctx := b.replicaGuards(t, address, 4), t.Context()
@@ -121,7 +120,7 @@ func TestGuardAcrossConnections(t *testing.T) {
 		t.Run("each consumer runs once", func(t *testing.T) {
 			var billing, email runCounter
 			wantErr(t, gs[0].Wrap(billing.handle)(ctx, "shared"), nil)
-			wantErr(t, b.connect(t, address, "email").guard().Wrap(email.handle)(ctx, "shared"), nil)
+			wantErr(t, b.connect(t, address, rand.Text()).guard().Wrap(email.handle)(ctx, "shared"), nil)
 			wantErr(t, gs[1].Wrap(billing.handle)(ctx, "shared"), nil)
 			wantEqual(t, "runs of billing and email", [2]int64{billing.Load(), email.Load()}, [2]int64{1, 1})
 		})

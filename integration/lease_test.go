@@ -8,8 +8,8 @@ import (
 	"unsafe"
 )
 
-// shortLease leaves a renewal two seconds to get through a loaded machine.
-const shortLease = 3 * time.Second
+// shortLease leaves a renewal over three seconds to get through a loaded machine.
+const shortLease = 5 * time.Second
 
 func TestHandlerOutlastsFiveLeases(t *testing.T) {
 	t.Parallel()
@@ -52,7 +52,6 @@ func TestDrainingHandlerKeepsItsClaim(t *testing.T) {
 
 // Some frameworks hand out strings over a buffer that they go on to use for the next message.
 func TestIDIsRecordedAsItArrived(t *testing.T) {
-	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		address := b.borrowAsAdvised(t)
 		runAtOnce(t, b.usages(), func(t *testing.T, u usage) {

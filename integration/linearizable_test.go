@@ -211,9 +211,9 @@ func checkHistory[S idempotency.Store](t *testing.T, m storeModel, stores []S, r
 func TestClaimersAreLinearizable(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
-		stores := make([]idempotency.Claimer, 5)
+		stores, namespace := make([]idempotency.Claimer, 5), fmt.Sprint(rand.Int64())
 		for i := range stores {
-			stores[i] = b.connect(t, address, "history").store
+			stores[i] = b.connect(t, address, namespace).store
 		}
 		checkHistory(t, storeModel{locksRows: b.redis == nil}, stores, 100, func(h *storeHistory, store idempotency.Claimer, random *rand.Rand, token int64) error {
 			ids := random.Perm(historyIDs)[:1+random.IntN(3)]

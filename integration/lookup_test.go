@@ -2,6 +2,7 @@ package integration
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"strings"
 	"testing"
@@ -58,21 +59,21 @@ func TestLookupFollowsAMessageAndWaitsForNothing(t *testing.T) {
 }
 
 func TestLookupChangesNothing(t *testing.T) {
-	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
-		c := b.connect(t, address, "written")
+		namespace := rand.Text()
+		c := b.connect(t, address, namespace)
 		ids := []string{"done", "printed", formatLongID, "failed", "running", "lapsed", "absent"}
 		dump := func() string {
 			if b.redis == nil {
 				var times string
 				noFault(t, c.db.QueryRow("SELECT SUM(held_until) + SUM(purge_at) FROM idempotency_keys").Scan(&times))
-				return dumpRecords(t, c.db, "written") + times
+				return dumpRecords(t, c.db, namespace) + times
 			}
 			var commands []redisstore.Command
 			for _, id := range ids {
 				const script = "return (redis.call('GET', KEYS[1]) or '') .. ' ' .. redis.call('PEXPIRETIME', KEYS[1])"
-				commands = append(commands, redisstore.Command{Name: []string{"EVAL", script, "1"}, Key: "idempotency:written:" + id})
+				commands = append(commands, redisstore.Command{Name: []string{"EVAL", script, "1"}, Key: "idempotency:" + namespace + ":" + id})
 			}
 			b.redisClient(t, address).Do(t.Context(), commands)
 			return fmt.Sprint(commands)

@@ -115,7 +115,7 @@ func TestDeadlineHoldsWhenTheStoreGoesDark(t *testing.T) {
 			return err
 		}
 
-		if err := deliver("handled", 6*time.Second); u.tx {
+		if err := deliver("handled", 10*time.Second); u.tx {
 			wantErr(t, err, idempotency.ErrUnavailable)
 		} else {
 			wantErr(t, err, nil)

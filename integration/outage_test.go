@@ -139,7 +139,7 @@ func underTraffic(t *testing.T, b backend, address string, txAttempts int, fault
 }
 
 func TestServerOutage(t *testing.T) {
-	t.Parallel()
+	takeTurn(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		started, address := b.start(t)
 		server, witness := started[0], b.connect(t, address, "witness")
@@ -177,7 +177,7 @@ func TestServerOutage(t *testing.T) {
 
 // A first claim does not wait for PostgreSQL's disk, but a record or commit does.
 func TestPostgresCrashForgetsUnflushedClaims(t *testing.T) {
-	t.Parallel()
+	takeTurn(t)
 	each(t, func(t *testing.T, b backend) {
 		started, address := b.start(t, "wal_writer_delay=10s", "bgwriter_delay=10s", "autovacuum=off")
 		// crash reports whether the claim vanished, which any flush can prevent.
@@ -217,7 +217,7 @@ func TestPostgresCrashForgetsUnflushedClaims(t *testing.T) {
 }
 
 func TestLostReplies(t *testing.T) {
-	t.Parallel()
+	takeTurn(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		path := b.behindProxies(t)
 		proxy, address := path.proxies[0], path.address

@@ -13,9 +13,9 @@ import (
 func TestPgBouncerLosesNoRecord(t *testing.T) {
 	const cure = "default_query_exec_mode=exec"
 	eachAtOnce(t, func(t *testing.T, b backend) {
-		started, direct := b.borrow(t)
+		started, direct := b.start(t, "fsync=off")
 		pooler := servers.For(t, started[0].PgBouncer, "default_pool_size=4")
-		address := strings.Replace(direct, started[0].Addr, pooler.Addr, 1)
+		address := pooler.URL
 		if b.name == "pgx" {
 			if err := b.opening(address, "billing")(t.Context()); err != nil {
 				wantRefusal(t, cure, func(context.Context) error { return err })

@@ -11,7 +11,6 @@ import (
 
 // A record from a newer release makes the store quote its id.
 func TestErrorsKeepIDsAndHidePasswords(t *testing.T) {
-	t.Parallel()
 	ids := []string{"https://user:name@shop.example/orders/1", "reset?password=7&x", "a:b@tcp(host)", `parse "amqp://x"`}
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
@@ -42,7 +41,6 @@ func TestErrorsKeepIDsAndHidePasswords(t *testing.T) {
 
 // Here the server quotes the id, from a rule that the user has added to the table.
 func TestServersErrorKeepsTheID(t *testing.T) {
-	t.Parallel()
 	const id = "https://user:name@shop.example/1?password=7"
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)

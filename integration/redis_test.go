@@ -83,7 +83,6 @@ func (d redisDriver) want(want, step string, token int64, ids ...string) {
 }
 
 func TestOnlyNewIDsWaitOnAFullRedis(t *testing.T) {
-	t.Parallel()
 	each(t, func(t *testing.T, b backend) {
 		started, address := b.start(t)
 		limit := func(bytes int) {
@@ -247,7 +246,6 @@ func TestUnansweredRedisCommandFails(t *testing.T) {
 
 // The address moves to the new primary, as a DNS name does, and the old one keeps its connections.
 func TestRedisFailoverLeavesTheOldPrimary(t *testing.T) {
-	t.Parallel()
 	type dialer func(context.Context) (net.Conn, error)
 	for name, connect := range map[string]func(*testing.T, string, dialer) redisstore.Client{
 		"go-redis": func(t *testing.T, addr string, dial dialer) redisstore.Client {

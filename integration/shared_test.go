@@ -3,59 +3,95 @@ package integration
 import (
 	"crypto/rand"
 	"errors"
-	"fmt"
-	"net"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/idempotency/idempotency/integration/internal/servers"
 	"github.com/idempotency/idempotency/sqlstore"
 )
 
+// takeTurn lets a busy test run beside those that sleep, but not beside another like it.
+func takeTurn(t *testing.T) {
+	t.Parallel()
+	turn.Lock()
+	t.Cleanup(turn.Unlock)
+}
+
+var turn sync.Mutex
+
 // A sharedServer starts when a test first needs it, and stops after the last test.
+// None is ever crashed, so none waits for the disk.
 type sharedServer struct {
-	start func(...string) (*servers.Server, error)
+	start func(...string) (servers.Cluster, error)
 	args  []string
 
-	once   sync.Once
-	server *servers.Server
-	err    error
+	once  sync.Once
+	nodes servers.Cluster
+	err   error
 }
 
-var sharedServers = map[sqlstore.Dialect]*sharedServer{
-	sqlstore.Postgres: {start: servers.Postgres, args: []string{"max_connections=1000", "fsync=off"}},
-	sqlstore.MySQL:    {start: servers.MariaDB, args: []string{"--max-connections=1000", "--innodb-flush-log-at-trx-commit=2", "--skip-log-bin"}},
+func share(start func(...string) (*servers.Server, error), args ...string) *sharedServer {
+	return &sharedServer{args: args, start: func(args ...string) (servers.Cluster, error) {
+		s, err := start(args...)
+		if err != nil {
+			return nil, err
+		}
+		return servers.Cluster{s}, nil
+	}}
 }
+
+var (
+	sharedPostgres = share(servers.Postgres, "max_connections=1000", "fsync=off")
+	sharedMariaDB  = share(servers.MariaDB, "--max-connections=1000", "--innodb-flush-log-at-trx-commit=2", "--skip-log-bin")
+	sharedRedis    = share(servers.Redis, "--appendonly", "no")
+	sharedShard    = share(servers.Redis, "--appendonly", "no")
+	sharedCluster  = &sharedServer{start: servers.RedisCluster, args: []string{"--appendonly", "no"}}
+)
 
 func closeSharedServers() (err error) {
-	for _, s := range sharedServers {
-		if s.server != nil {
-			err = errors.Join(err, s.server.Close())
-		}
+	for _, s := range []*sharedServer{sharedPostgres, sharedMariaDB, sharedRedis, sharedShard, sharedCluster} {
+		err = errors.Join(err, s.nodes.Close())
 	}
 	return err
 }
 
-// borrow is start for a test that neither stops nor reconfigures its servers, so they
-// need not wait for the disk. A SQL server takes seconds to set up, and the test gets a
-// new database on a shared one.
-func (b backend) borrow(t *testing.T) ([]*servers.Server, string) {
-	s := sharedServers[b.dialect]
-	if s == nil {
-		return b.start(t, "--appendonly", "no")
-	}
+func (s *sharedServer) get(t *testing.T) servers.Cluster {
 	servers.For(t, func(...string) (closer, error) {
-		s.once.Do(func() { s.server, s.err = s.start(s.args...) })
+		s.once.Do(func() { s.nodes, s.err = s.start(s.args...) })
 		return func() {}, s.err
 	})
-	name, db := "db_"+strings.ToLower(rand.Text()), b.openDB(t, s.server.URL)
+	return s.nodes
+}
+
+// borrow is start for a test that neither stops nor reconfigures its servers. On SQL
+// the test gets a schema of its own. On Redis it must make up its namespaces.
+func (b backend) borrow(t *testing.T) (nodes servers.Cluster, address string) {
+	schema := "test_" + strings.ToLower(rand.Text())
+	switch {
+	case b.dialect == sqlstore.SQLite:
+		return b.start(t)
+	case b.dialect == sqlstore.Postgres:
+		nodes = sharedPostgres.get(t)
+		address = withParams(nodes[0].URL, "search_path="+schema)
+	case b.dialect == sqlstore.MySQL:
+		nodes = sharedMariaDB.get(t)
+		address = onDatabase(nodes[0].URL, schema)
+	case strings.HasSuffix(b.name, "-cluster"):
+		nodes = sharedCluster.get(t)
+	case strings.HasSuffix(b.name, "-ring"):
+		nodes = slices.Concat(sharedRedis.get(t), sharedShard.get(t))
+	default:
+		nodes = sharedRedis.get(t)
+	}
+	if b.redis != nil {
+		return nodes, strings.Join(nodes.Addrs(), ",")
+	}
+	db := b.openDB(t, nodes[0].URL)
 	defer db.Close()
-	execAll(t, db, "CREATE DATABASE "+name)
-	return []*servers.Server{s.server}, onDatabase(s.server.URL, name)
+	execAll(t, db, "CREATE SCHEMA "+schema)
+	return nodes, address
 }
 
 // borrowAsAdvised gives SQLite the manual's settings. Without them readers keep a
@@ -85,32 +121,17 @@ func (r route) each(command func(*servers.Proxy)) {
 }
 
 func (b backend) behindProxies(t *testing.T) route {
-	started, direct := b.borrow(t)
+	nodes, direct := b.borrow(t)
 	r := route{direct: direct}
 	var swaps []string
-	for _, s := range started {
+	for _, s := range nodes {
 		p := servers.ProxyFor(t, s.Addr)
-		r.proxies, swaps = append(r.proxies, p), append(swaps, s.Addr, p.Addr)
+		via := p.Addr
+		if strings.HasSuffix(b.name, "-cluster") { // see detours
+			via = s.Addr + ">" + p.Addr
+		}
+		r.proxies, swaps = append(r.proxies, p), append(swaps, s.Addr, via)
 	}
 	r.address = strings.NewReplacer(swaps...).Replace(direct)
-	if strings.HasSuffix(b.name, "-cluster") {
-		r.announce(t, started)
-	}
 	return r
-}
-
-// announce has a Redis Cluster send its clients to the proxies, even those that begin at direct.
-func (r route) announce(t *testing.T, nodes []*servers.Server) {
-	for i, node := range nodes {
-		_, port, _ := net.SplitHostPort(r.proxies[i].Addr)
-		redisAdmin(t, node, "CONFIG", "SET", "cluster-announce-port", port)
-	}
-	for _, node := range nodes {
-		rdb := redis.NewClient(&redis.Options{Addr: node.Addr})
-		defer rdb.Close()
-		awaitCondition(t, "the nodes know each other's proxies", func() bool {
-			known := fmt.Sprint(rdb.ClusterSlots(t.Context()).Val())
-			return !slices.ContainsFunc(r.proxies, func(p *servers.Proxy) bool { return !strings.Contains(known, p.Addr) })
-		})
-	}
 }

@@ -28,7 +28,7 @@ func TestRetention(t *testing.T) {
 	t.Parallel()
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		_, address := b.borrow(t)
-		c, err := b.open(t.Context(), address, "billing", ttl)
+		c, err := b.open(t.Context(), address, rand.Text(), ttl)
 		if err != nil {
 			t.Fatal(err)
 		}

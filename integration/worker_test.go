@@ -32,7 +32,7 @@ func TestMain(m *testing.M) {
 		log.Fatal(serveOrders(settings))
 	}
 	// The tests that call t.Parallel mostly sleep. The command line can override this.
-	_ = flag.Set("test.parallel", "64")
+	_ = flag.Set("test.parallel", "16")
 	m.Run()
 	if err := closeSharedServers(); err != nil {
 		log.Fatal(err)
