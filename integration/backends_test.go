@@ -115,6 +115,7 @@ func (c closer) Close() error { c(); return nil }
 func viaRueidis(address string) (redisstore.Client, io.Closer, error) {
 	nodes, dial := detours(address)
 	c, err := rueidis.NewClient(rueidis.ClientOption{InitAddress: nodes, DisableCache: true,
+		ConnWriteTimeout: 7 * time.Second, // the default of 10 can outlast what is left of a lease
 		DialCtxFn: func(ctx context.Context, node string, _ *net.Dialer, _ *tls.Config) (net.Conn, error) {
 			return dial(ctx, "tcp", node)
 		}})

@@ -16,6 +16,7 @@ import (
 	"github.com/idempotency/idempotency"
 )
 
+// Not parallel, as its many processes would starve the tests that have leases to renew.
 func TestWorkerFaults(t *testing.T) {
 	scenarios := []struct {
 		name string
@@ -27,7 +28,6 @@ func TestWorkerFaults(t *testing.T) {
 		{"frozen owner fails", freezeOwner(trapFreezeFail)},
 		{"frozen owner succeeds", freezeOwner(trapFreezeSucceed)},
 	}
-	takeTurn(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		started, shared := b.borrow(t)
 		for _, s := range scenarios {
