@@ -65,6 +65,7 @@ func TestSlowStoreSlowsDeliveriesAndStopsNone(t *testing.T) {
 		s := u.subscribe(t, path.address, 16)
 		handle := s.wrap(s.guard(), nil)
 		deliverAll(t, handle, len(orders), numbered("earlier", 16))
+		time.Sleep(1100 * time.Millisecond) // pgx now spends a round trip on a ping, so the first answer comes too late
 		path.each(func(p *servers.Proxy) { p.Delay(2 * time.Second) })
 		start := time.Now()
 		deliverAll(t, func(ctx context.Context, id string) (err error) {

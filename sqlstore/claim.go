@@ -36,7 +36,7 @@ func (s *Store) claim(ctx context.Context, rs []*request, lease int64) error {
 	if err := s.insert(ctx, rs, lease); err != nil {
 		return err
 	}
-	// A claim sent twice finds itself, with less than a lease left.
+	// A claim sent twice finds itself, and may have less than a lease left.
 	if err := s.extend(ctx, filter(rs, func(r *request) bool { return r.owned() && r.row.heldFor < lease }), lease); err != nil {
 		return err
 	}

@@ -33,8 +33,8 @@ type dialect struct {
 	variant  string // returns a row if the server is really the next dialect
 	next     *dialect
 
-	// claim makes the rows that are missing, takes those that were released, and returns
-	// them all. Without it, a claim reads first and then inserts.
+	// claim makes the rows that are missing, takes those that were released, renews those
+	// that it owns, and returns them all. Without it, a claim reads first and then inserts.
 	claim  func(s *Store, rs []*request, lease int64) statement
 	record func(s *Store, rs []*request) statement
 

@@ -12,11 +12,12 @@ var mariaDB = dialect{
 
 	// Assignments may go from left to right, so each column is set after its last use.
 	claim: func(s *Store, rs []*request, lease int64) statement {
+		const ours = isOpen + " AND (held_until = 0 OR token = VALUES(token))"
 		return stmt("{no wait} INSERT").then(s.intoOpen(rs, lease)).then(stmt(`ON DUPLICATE KEY UPDATE
   tally = IF(` + released + `, ` + liveTally + ` + VALUES(tally), tally),
   token = IF(` + released + `, VALUES(token), token),
-  purge_at = IF(` + released + `, VALUES(purge_at), purge_at),
-  held_until = IF(` + released + `, VALUES(held_until), held_until)
+  purge_at = IF(` + ours + `, VALUES(purge_at), purge_at),
+  held_until = IF(` + ours + `, VALUES(held_until), held_until)
 RETURNING ` + readColumns))
 	},
 	record: mysqlRecord,

@@ -63,14 +63,15 @@ const postgresClaim = `WITH asked AS (
   FROM unnest((SELECT ?::text::text[]), (SELECT ?::text::bigint[]), (SELECT ?::text::bigint[])) AS a(id, token, tally)
 ), found AS (
   SELECT r.* FROM asked, LATERAL (SELECT ` + readColumns + ` FROM {table}
-  WHERE id = asked.id AND namespace = ? AND NOT (` + released + `) LIMIT 1) r
+  WHERE id = asked.id AND namespace = ? AND NOT (` + isOpen + ` AND (held_until = 0 OR token = asked.token)) LIMIT 1) r
 ), taken AS (
   INSERT INTO {table} AS r ` + allColumns + `
   SELECT id, token, tally, NULL, ?, 1, 'open', {now} + ?, {now} + ? FROM asked WHERE id NOT IN (SELECT id FROM found)
   AND (SELECT set_config('synchronous_commit', 'off', true) IS NOT NULL) {and no wait}
-  ON CONFLICT (id, namespace) DO UPDATE SET tally = CASE WHEN r.purge_at > {now} THEN r.tally ELSE 0 END + excluded.tally,
+  ON CONFLICT (id, namespace) DO UPDATE SET
+    tally = CASE WHEN r.purge_at > {now} THEN r.tally ELSE 0 END + CASE WHEN r.held_until = 0 THEN excluded.tally ELSE 0 END,
     token = excluded.token, held_until = excluded.held_until, purge_at = excluded.purge_at
-  WHERE r.format = 1 AND r.state = 'open' AND r.held_until = 0 RETURNING ` + readColumns + `
+  WHERE r.format = 1 AND r.state = 'open' AND (r.held_until = 0 OR r.token = excluded.token) RETURNING ` + readColumns + `
 ) SELECT * FROM found UNION ALL SELECT * FROM taken`
 
 // Leaving purge_at as the claim set it spares the update all index writes.
