@@ -57,7 +57,7 @@ func dropConnections(t *testing.T, u usage, remaining time.Duration) {
 	deliverAll(t, handle, len(orders), numbered("later", 16))
 }
 
-// The runtime makes three attempts, and each round trip takes four seconds.
+// The runtime makes three attempts, and each round trip takes seconds.
 func TestSlowStoreSlowsDeliveriesAndStopsNone(t *testing.T) {
 	t.Parallel()
 	eachUsage(t, func(t *testing.T, u usage) {
@@ -66,7 +66,11 @@ func TestSlowStoreSlowsDeliveriesAndStopsNone(t *testing.T) {
 		handle := s.wrap(s.guard(), nil)
 		deliverAll(t, handle, len(orders), numbered("earlier", 16))
 		time.Sleep(1100 * time.Millisecond) // pgx now spends a round trip on a ping, so the first answer comes too late
-		path.each(func(p *servers.Proxy) { p.Delay(2 * time.Second) })
+		roundTrip := 4 * time.Second
+		if u.pgxpool { // whose new connection takes four trips to its first answer, and they must fit in a lease
+			roundTrip = 3 * time.Second
+		}
+		path.each(func(p *servers.Proxy) { p.Delay(roundTrip / 2) })
 		start := time.Now()
 		deliverAll(t, func(ctx context.Context, id string) (err error) {
 			for range 3 {

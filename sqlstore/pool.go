@@ -30,6 +30,27 @@ type table struct {
 	mostIdle atomic.Int64 // connections that the pool has been seen to keep; 0 if it borrows them, as from a pgxpool
 	closing  sync.Mutex   // held while idle connections are being closed
 	closings setup.Throttle
+	slowAt   atomic.Pointer[time.Time] // when the last answer came, if it was slow
+}
+
+const (
+	slowAnswer = 2 * time.Second
+	slowSpell  = 15 * time.Second
+)
+
+// slow reports whether the database is known to answer, but late. An overdue call then
+// says nothing of the idle connections, and new ones would be slower still.
+func (t *table) slow() bool {
+	at := t.slowAt.Load()
+	return at != nil && time.Since(*at) < slowSpell
+}
+
+func (t *table) answered(asked time.Time) {
+	if now := time.Now(); now.Sub(asked) < slowAnswer {
+		t.slowAt.Store(nil)
+	} else {
+		t.slowAt.Store(&now)
+	}
 }
 
 // room is less than the pool's size if that closes its spare connections, as the
@@ -49,7 +70,7 @@ func (t *table) room() int {
 // run repeats a step that lost a race, or got a connection that had been closed.
 // Every step is safe to repeat. Other errors are the guard's to retry.
 func (t *table) run(ctx context.Context, step func(context.Context, *sql.Conn) error) error {
-	if group.Resent(ctx) {
+	if group.Resent(ctx) && !t.slow() {
 		t.closeIdle()
 	}
 	for timer, stale := (backoff.Timer{Limit: 10 * time.Second}), 0; ; {
@@ -73,12 +94,16 @@ func (t *table) runOnce(ctx context.Context, step func(context.Context, *sql.Con
 		ctx = context.WithoutCancel(ctx)
 	}
 	defer watch(ctx, conn)()
-	if err = step(ctx, conn); causeOf(err) == readOnly {
+	asked := time.Now()
+	switch err = step(ctx, conn); {
+	case err == nil:
+		t.answered(asked)
+	case causeOf(err) == readOnly:
 		// Closing it here would only give it back, if a pooler is behind.
 		_, _ = conn.ExecContext(ctx, t.dialect.hangUp)
 		discard(conn)
 		t.closeIdle()
-	} else if err != nil && ctx.Err() != nil {
+	case ctx.Err() != nil:
 		discard(conn)
 	}
 	return err
