@@ -109,6 +109,7 @@ func (s *Store) extend(ctx context.Context, rs []*request, lease int64) error {
 		statement: func(rs []*request) statement { return s.update(rs, s.holdFor(lease)).then(stillOwned(rs)) },
 		needed:    (*request).owned,
 		result:    func(r *request) row { return row{state: "open", token: r.Token, tally: r.row.tally, heldFor: lease} },
+		rare:      true,
 	})
 }
 
@@ -158,5 +159,6 @@ func (s *Store) release(ctx context.Context, rs []*request) error {
 		},
 		needed: (*request).owned,
 		result: func(*request) row { return row{} },
+		rare:   true,
 	})
 }

@@ -107,6 +107,7 @@ type change struct {
 	needed    func(*request) bool // given the row as it was just read
 	result    func(*request) row  // if the statement counts every row; nil to read it back
 	returns   bool                // the statement returns the rows
+	rare      bool                // so even one row is worth a round trip to probe its lock
 }
 
 // write makes a change and leaves each request with its row. It waits for no lock: it
@@ -115,11 +116,11 @@ func (s *Store) write(ctx context.Context, rs []*request, c change) error {
 	if len(rs) == 0 {
 		return nil
 	}
-	return s.writePart(ctx, rs, c, len(rs) > 1)
+	return s.writePart(ctx, rs, c, len(rs) > 1 || c.rare)
 }
 
-func (s *Store) writePart(ctx context.Context, rs []*request, c change, shared bool) (err error) {
-	if shared && s.dialect.lockProbe != "" {
+func (s *Store) writePart(ctx context.Context, rs []*request, c change, probe bool) (err error) {
+	if probe && s.dialect.lockProbe != "" {
 		err = s.read(ctx, rs, s.dialect.lockProbe)
 	}
 	if err == nil {
@@ -137,7 +138,7 @@ func (s *Store) writePart(ctx context.Context, rs []*request, c change, shared b
 		return nil
 	}
 	for part := range slices.Chunk(left, min(max(len(left), 1), len(rs)/2+len(rs)%2)) {
-		if err := s.writePart(ctx, part, c, shared); err != nil {
+		if err := s.writePart(ctx, part, c, probe); err != nil {
 			return err
 		}
 	}
