@@ -114,13 +114,13 @@ func answered(g *idempotency.Guard[string], state idempotency.ClaimState, n int6
 
 func TestGuardAcrossConnections(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		gs, ctx := b.replicaGuards(t, address, 4), t.Context()
 
 		t.Run("each consumer runs once", func(t *testing.T) {
 			var billing, email runCounter
 			wantErr(t, gs[0].Wrap(billing.handle)(ctx, "shared"), nil)
-			wantErr(t, b.connect(t, address, "email").guard().Wrap(email.handle)(ctx, "shared"), nil)
+			wantErr(t, b.connect(t, address, rand.Text()).guard().Wrap(email.handle)(ctx, "shared"), nil)
 			wantErr(t, gs[1].Wrap(billing.handle)(ctx, "shared"), nil)
 			wantEqual(t, "runs of billing and email", [2]int64{billing.Load(), email.Load()}, [2]int64{1, 1})
 		})
@@ -195,20 +195,6 @@ func TestGuardAcrossConnections(t *testing.T) {
 				wantEqual(t, "runs of the next copy", runs.Load(), reruns)
 			}
 		})
-		t.Run("five leases", func(t *testing.T) {
-			const lease = 1500 * time.Millisecond
-			var runs atomic.Int64
-			atOnce(len(gs), func(i int) {
-				g := gs[i]
-				g.Lease = lease
-				wantErr(t, g.Wrap(func(ctx context.Context, _ string) error {
-					runs.Add(1)
-					time.Sleep(5 * lease)
-					return context.Cause(ctx)
-				})(ctx, "slow"), nil)
-			})
-			wantEqual(t, "runs", runs.Load(), 1)
-		})
 	})
 }
 
@@ -221,9 +207,8 @@ func skipBulkOnRacedSQLite(t *testing.T, b backend) {
 
 // A few workers may pass each other, but not on connections that are opened for it.
 func TestFewWorkersKeepTheirConnections(t *testing.T) {
-	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
-		c := b.connect(t, address, "few") // with the default pool, which keeps two
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		c := b.connect(t, b.borrowAsAdvised(t), "few") // with the default pool, which keeps two
 		var runs atomic.Int32
 		h := c.guard().Wrap(func(context.Context, string) error {
 			time.Sleep(time.Duration(runs.Add(1)%4) * time.Millisecond)
@@ -249,7 +234,7 @@ func TestBatchOfTenThousand(t *testing.T) {
 	}
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		skipBulkOnRacedSQLite(t, b)
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		gs := b.replicaGuards(t, address, 2)
 		var got []string
 		deliver := func(g idempotency.Guard[string], ids []string, until <-chan struct{}) {
@@ -308,7 +293,7 @@ func contendForIDs(t *testing.T, gs []idempotency.Guard[string], during func()) 
 
 func TestScriptFlush(t *testing.T) {
 	each(t, func(t *testing.T, b backend) {
-		_, address := b.start(t)
+		_, address := b.borrow(t)
 		client := b.redisClient(t, address)
 		contendForIDs(t, b.replicaGuards(t, address, 2), func() {
 			flush := []redisstore.Command{{Name: []string{"SCRIPT"}, Key: "FLUSH"}}

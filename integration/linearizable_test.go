@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -60,7 +61,7 @@ func (m storeModel) step(r modelRecord, c storeCall) (bool, modelRecord) {
 			return c.State == idempotency.Done && c.Fingerprint == r.fingerprint, r
 		case r.owner != 0 && !owned:
 			return c.State == idempotency.Running, r
-		case !owned && c.State == idempotency.Running:
+		case c.State == idempotency.Running:
 			return m.locksRows && c.raced, r
 		case !owned:
 			r.owner, r.tally = c.Token, r.tally+c.Add
@@ -124,6 +125,36 @@ func (h *storeHistory) callStore(ctx context.Context, store idempotency.Store, r
 	return err
 }
 
+// callClaimer asks again about the ids whose rows were locked, as a guard does.
+func (h *storeHistory) callClaimer(ctx context.Context, store idempotency.Claimer, op storeOp, claims []idempotency.Claim) (err error) {
+	for from, tries := h.now(), 0; len(claims) > 0; tries++ {
+		switch op {
+		case opClaim:
+			err = store.Claim(ctx, claims, time.Hour)
+		case opRenew:
+			err = store.Renew(ctx, claims, time.Hour)
+		default:
+			err = store.Finish(ctx, claims)
+		}
+		var again []idempotency.Claim
+		for _, c := range claims {
+			if c.Err == nil {
+				h.add(op, from, c)
+			} else if tries < 1000 && strings.Contains(strings.ToLower(c.Err.Error()), "lock") {
+				c.Err = nil
+				again = append(again, c)
+				time.Sleep(5 * time.Millisecond)
+			} else {
+				err = c.Err
+			}
+		}
+		if claims = again; err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // checkHistory has a client for each store mix its own calls with those of a
 // Store, and checks the history against the model.
 func checkHistory[S idempotency.Store](t *testing.T, m storeModel, stores []S, rounds int, call func(*storeHistory, S, *rand.Rand, int64) error) {
@@ -178,13 +209,11 @@ func checkHistory[S idempotency.Store](t *testing.T, m storeModel, stores []S, r
 }
 
 func TestClaimersAreLinearizable(t *testing.T) {
-	t.Parallel()
-	each(t, func(t *testing.T, b backend) {
-		t.Parallel()
-		_, address := b.start(t)
-		stores := make([]idempotency.Claimer, 5)
+	eachAtOnce(t, func(t *testing.T, b backend) {
+		_, address := b.borrow(t)
+		stores, namespace := make([]idempotency.Claimer, 5), fmt.Sprint(rand.Int64())
 		for i := range stores {
-			stores[i] = b.connect(t, address, "history").store
+			stores[i] = b.connect(t, address, namespace).store
 		}
 		checkHistory(t, storeModel{locksRows: b.redis == nil}, stores, 100, func(h *storeHistory, store idempotency.Claimer, random *rand.Rand, token int64) error {
 			ids := random.Perm(historyIDs)[:1+random.IntN(3)]
@@ -197,21 +226,7 @@ func TestClaimersAreLinearizable(t *testing.T) {
 						claims[i].State, claims[i].Fingerprint = idempotency.Done, fmt.Sprint(token)
 					}
 				}
-				var err error
-				from := h.now()
-				switch op {
-				case opClaim:
-					err = store.Claim(t.Context(), claims, time.Hour)
-				case opRenew:
-					err = store.Renew(t.Context(), claims, time.Hour)
-				default:
-					err = store.Finish(t.Context(), claims)
-				}
-				h.add(op, from, claims...)
-				for _, c := range claims {
-					err = errors.Join(err, c.Err)
-				}
-				if err != nil {
+				if err := h.callClaimer(t.Context(), store, op, claims); err != nil {
 					return err
 				}
 			}

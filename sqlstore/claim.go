@@ -36,7 +36,7 @@ func (s *Store) claim(ctx context.Context, rs []*request, lease int64) error {
 	if err := s.insert(ctx, rs, lease); err != nil {
 		return err
 	}
-	// A claim sent twice finds itself, with less than a lease left.
+	// A claim sent twice finds itself, and may have less than a lease left.
 	if err := s.extend(ctx, filter(rs, func(r *request) bool { return r.owned() && r.row.heldFor < lease }), lease); err != nil {
 		return err
 	}
@@ -109,6 +109,7 @@ func (s *Store) extend(ctx context.Context, rs []*request, lease int64) error {
 		statement: func(rs []*request) statement { return s.update(rs, s.holdFor(lease)).then(stillOwned(rs)) },
 		needed:    (*request).owned,
 		result:    func(r *request) row { return row{state: "open", token: r.Token, tally: r.row.tally, heldFor: lease} },
+		rare:      true,
 	})
 }
 
@@ -158,5 +159,6 @@ func (s *Store) release(ctx context.Context, rs []*request) error {
 		},
 		needed: (*request).owned,
 		result: func(*request) row { return row{} },
+		rare:   true,
 	})
 }
