@@ -69,6 +69,8 @@ func TestSlowStoreSlowsDeliveriesAndStopsNone(t *testing.T) {
 		roundTrip := 4 * time.Second
 		if u.pgxpool { // whose new connection takes four trips to its first answer, and they must fit in a lease
 			roundTrip = 3 * time.Second
+		} else if u.driver == "mysql" && servers.IsMySQL() { // where it takes up to six
+			roundTrip = 2 * time.Second
 		}
 		path.each(func(p *servers.Proxy) { p.Delay(roundTrip / 2) })
 		start := time.Now()
