@@ -138,13 +138,14 @@ func (h *storeHistory) callClaimer(ctx context.Context, store idempotency.Claime
 		}
 		var again []idempotency.Claim
 		for _, c := range claims {
-			if c.Err == nil {
+			switch {
+			case c.Err == nil:
 				h.add(op, from, c)
-			} else if tries < 1000 && strings.Contains(strings.ToLower(c.Err.Error()), "lock") {
+			case tries < 1000 && strings.Contains(strings.ToLower(c.Err.Error()), "lock"):
 				c.Err = nil
 				again = append(again, c)
 				time.Sleep(5 * time.Millisecond)
-			} else {
+			default:
 				err = c.Err
 			}
 		}
