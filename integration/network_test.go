@@ -31,9 +31,6 @@ func dropConnections(t *testing.T, u usage, remaining time.Duration) {
 	if u.pgxpool && remaining > 0 { // which keeps the place of an idle connection for 15 s after its ping fails
 		poolSize *= 2
 	}
-	if u.tx && u.name == "pq" { // which never gives up a commit
-		poolSize *= 2
-	}
 	s := u.subscribe(t, path.address, poolSize)
 	if s.db != nil {
 		s.fillPool(t, len(orders))

@@ -73,7 +73,8 @@ type ownDB struct{ table *table }
 
 type ownTx struct {
 	*sql.Tx
-	conn *sql.Conn
+	conn    *sql.Conn
+	unwatch func()
 }
 
 func onOwnTx[M any](handler func(context.Context, *sql.Tx, M) error) func(context.Context, ownTx, M) error {
@@ -84,6 +85,7 @@ func (o ownDB) Begin(ctx context.Context, opts *sql.TxOptions) (tx ownTx, err er
 	if tx.conn, err = o.table.db.Conn(ctx); err != nil {
 		return tx, err
 	}
+	tx.unwatch = watch(ctx, tx.conn)
 	if o.table.dialect.embedded { // with no busy timeout, any reader could make the commit fail
 		var timeout int
 		if err = tx.conn.QueryRowContext(ctx, "PRAGMA busy_timeout").Scan(&timeout); err == nil && timeout == 0 {
@@ -94,6 +96,7 @@ func (o ownDB) Begin(ctx context.Context, opts *sql.TxOptions) (tx ownTx, err er
 		tx.Tx, err = tx.conn.BeginTx(ctx, opts)
 	}
 	if err != nil {
+		tx.unwatch()
 		_ = tx.conn.Close()
 	}
 	return tx, err
@@ -110,7 +113,7 @@ func (ownDB) Rollback(_ context.Context, tx ownTx) error { return tx.release(tx.
 // drivers leave one open after a failed commit, and the next delivery on that
 // connection would read its record as done.
 func (tx ownTx) release(err error) error {
-	if err != nil {
+	if tx.unwatch(); err != nil {
 		discard(tx.conn)
 	}
 	_ = tx.conn.Close()
