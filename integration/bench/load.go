@@ -50,15 +50,15 @@ func (l load) String() string {
 	return fmt.Sprint(l.workers, " worker", when(l.workers > 1, "s"))
 }
 
-// on returns a measurement, in microseconds per message, that takes about a second.
+// on returns a measurement, in microseconds per message, that takes about two seconds.
 func (l load) on(connect func() consumer) func() float64 {
 	return func() float64 {
 		consume := connect()
 		if l.workers > 1 { // a crowd opens the whole pool, and prepares statements on all of it
 			load{2 * poolSize, l.batch, l.ids}.run(consume, 0, 100*time.Millisecond)
 		}
-		l.run(consume, 1, 100*time.Millisecond)
-		return l.run(consume, 2, 600*time.Millisecond) / 1e3
+		l.run(consume, 1, 400*time.Millisecond) // PostgreSQL plans a statement afresh for its first runs on each connection
+		return l.run(consume, 2, time.Second) / 1e3
 	}
 }
 
