@@ -23,7 +23,7 @@ var postgres = dialect{
 	quote: `"`,
 	bytes: "decode('%x', 'hex')",
 	words: []string{
-		"{now}", "(SELECT (date_part('epoch', statement_timestamp()) * 1000)::bigint)", // a subquery is worked out once
+		"{now}", "(SELECT " + postgresNow + ")", // a subquery is worked out once
 		"{int}", "::bigint",
 		"{by key}", "",
 		"{skip locked}", "FOR UPDATE SKIP LOCKED",
@@ -36,21 +36,19 @@ var postgres = dialect{
 	claim: func(s *Store, rs []*request, lease int64) statement {
 		return stmt(postgresClaim, array(rs, appendID), array(rs, appendToken), array(rs, appendAdd), s.namespace, s.namespace, lease, lease+s.retention)
 	},
-	record: func(s *Store, rs []*request) statement { return postgresRecord(s, rs, 0, "{and no wait}") },
+	record: postgresRecord,
+	commit: postgresCommit,
 
-	// An UPDATE would cause false failures under SERIALIZABLE. A row that has to be
-	// inserted gets the token 1, and is not counted.
-	commit: func(s *Store, rs []*request) statement {
-		return stmt(postgresStanding + "; WITH recorded AS (").then(postgresRecord(s, rs, 1, "")).
-			then(stmt("WHERE r.format = 1 AND r.state = 'open' RETURNING token) SELECT FROM recorded WHERE token = 0"))
-	},
 	standing:     []string{postgresStanding},
 	commitChecks: true,
 
 	hangUp: "ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())",
 }
 
-const postgresStanding = "SAVEPOINT idempotency; RELEASE idempotency"
+const (
+	postgresNow      = "(date_part('epoch', statement_timestamp()) * 1000)::bigint"
+	postgresStanding = "SAVEPOINT idempotency; RELEASE idempotency"
+)
 
 // The text of these statements does not depend on the number of ids. Each array sits
 // in a subquery that hides its length, or the server would plan every call afresh.
@@ -75,17 +73,28 @@ const postgresClaim = `WITH asked AS (
 ) SELECT * FROM found UNION ALL SELECT * FROM taken`
 
 // Leaving purge_at as the claim set it spares the update all index writes.
-func postgresRecord(s *Store, rs []*request, token int64, condition string) statement {
+const postgresToDone = `ON CONFLICT (id, namespace) DO UPDATE SET ` + nowDone + `, fingerprint = excluded.fingerprint,
+  held_until = excluded.held_until, purge_at = GREATEST(r.purge_at, excluded.held_until)`
+
+func postgresRecord(s *Store, rs []*request) statement {
 	fingerprints := "{}" // unnest pads it with NULLs
 	if slices.ContainsFunc(rs, func(r *request) bool { return r.Fingerprint != "" }) {
 		fingerprints = array(rs, func(b []byte, r *request) []byte { return appendHex(b, []byte(r.Fingerprint)) })
 	}
 	return stmt(`INSERT INTO {table} AS r `+allColumns+`
-SELECT decode(id, 'hex'), ?::bigint, 0, decode(coalesce(fingerprint, ''), 'hex'), ?, 1, 'done', {now} + ?, {now} + ?
-FROM unnest((SELECT ?::text::text[]), (SELECT ?::text::text[])) AS asked(id, fingerprint) WHERE true `+condition+`
-ON CONFLICT (id, namespace) DO UPDATE SET `+nowDone+`, fingerprint = excluded.fingerprint,
-  held_until = excluded.held_until, purge_at = GREATEST(r.purge_at, excluded.purge_at)`,
-		token, s.namespace, s.retention, s.retention, array(rs, appendID), fingerprints)
+SELECT decode(id, 'hex'), 0, 0, decode(coalesce(fingerprint, ''), 'hex'), ?, 1, 'done', {now} + ?, {now} + ?
+FROM unnest((SELECT ?::text::text[]), (SELECT ?::text::text[])) AS asked(id, fingerprint) WHERE true {and no wait}
+`+postgresToDone, s.namespace, s.retention, s.retention, array(rs, appendID), fingerprints)
+}
+
+// An UPDATE would cause false failures under SERIALIZABLE. A row that has to be inserted
+// keeps the token 1, so it is not counted, and the transaction rolls back. The server
+// plans this statement every time, which costs less without arrays and subqueries.
+func postgresCommit(s *Store, rs []*request) statement {
+	return stmt(postgresStanding+"; WITH recorded AS (INSERT INTO {table} AS r "+allColumns+
+		" SELECT id, 1, 0, fingerprint, ?, 1, 'done', "+postgresNow+" + ?, 0 FROM (VALUES", s.namespace, s.retention).
+		then(list(rs, "(?, ?)", ", ", func(r *request) []any { return []any{r.id, []byte(r.Fingerprint)} })).
+		then(stmt(") AS asked(id, fingerprint) " + postgresToDone + " WHERE r.format = 1 AND r.state = 'open' RETURNING token) SELECT FROM recorded WHERE token = 0"))
 }
 
 func array(rs []*request, element func([]byte, *request) []byte) string {
