@@ -50,7 +50,7 @@ func (g Guard[M]) WrapBatch(handler func(context.Context, []M) (int, error)) fun
 	return func(ctx context.Context, values []M) (n int, err error) {
 		d := w.open(values)
 		defer d.close(ctx)
-		d.identify(w.Key)
+		d.identify()
 		if d.deliver(ctx); d.next < len(values) {
 			err = d.messages[d.next].result()
 		}
@@ -90,7 +90,7 @@ func (g Guard[M]) WrapEach(handler func(context.Context, []M) []error) func(cont
 	return func(ctx context.Context, values []M) []error {
 		d := w.open(values)
 		defer d.close(ctx)
-		d.identify(w.Key)
+		d.identify()
 		d.deliver(ctx)
 		results := make([]error, len(values))
 		for i := range results {
@@ -103,9 +103,19 @@ func (g Guard[M]) WrapEach(handler func(context.Context, []M) []error) func(cont
 // A delivery is one call of a wrapped handler. A single message is a batch of one.
 type delivery[M any] struct {
 	*wrapper[M]
-	buffers[M]
+	progress[M]
+
+	// These are kept from one delivery to the next.
+	messages      []message
+	call, entries []*ledger.Entry // for the handler, and for the ledger
+	copier        keys.Copier
+	invoke        func(context.Context) error // callHandler, bound once
+}
+
+type progress[M any] struct {
 	ledger ledger.Ledger
 	values []M
+	one    [1]M
 
 	next      int   // the messages before this one are finished
 	window    int   // how many are claimed or called together, so that a batch with many splits stays linear
@@ -123,15 +133,6 @@ type delivery[M any] struct {
 	leaseLost bool
 
 	waited, inStore, inHandler time.Duration
-}
-
-// buffers are kept from one delivery to the next.
-type buffers[M any] struct {
-	one           [1]M
-	messages      []message
-	call, entries []*ledger.Entry // for the handler, and for the ledger
-	copier        keys.Copier
-	invoke        func(context.Context) error // callHandler, bound once
 }
 
 type message struct {
@@ -170,12 +171,18 @@ func (w *wrapper[M]) open(values []M) *delivery[M] {
 	return d
 }
 
-func (d *delivery[M]) identify(key func(M) string) {
+func (w *wrapper[M]) openOne(value M) *delivery[M] {
+	d := w.open(nil)
+	d.one[0], d.values = value, d.one[:]
+	return d
+}
+
+func (d *delivery[M]) identify() {
 	d.window, d.messages = len(d.values), slices.Grow(d.messages, len(d.values))[:len(d.values)]
 	for i := range d.messages {
 		m := &d.messages[i]
 		m.Position, m.Alone, m.outcome, m.err = int32(i), len(d.values) == 1, Failed, errPanicked
-		if m.ID = d.copier.Copy(keys.IfSet(key(d.values[i]))); m.ID != "" && d.Fingerprint != nil {
+		if m.ID = d.copier.Copy(keys.IfSet(d.Key(d.values[i]))); m.ID != "" && d.Fingerprint != nil {
 			m.Fingerprint = d.copier.Copy(short.Form(d.Fingerprint(d.values[i])))
 		}
 		m.outcome, m.err = Deferred, nil
@@ -189,7 +196,7 @@ func (d *delivery[M]) close(ctx context.Context) {
 		d.report(ctx, &d.messages[i])
 	}
 	clear(d.messages)
-	*d = delivery[M]{wrapper: d.wrapper, buffers: buffers[M]{messages: d.messages[:0], call: d.call, entries: d.entries, copier: d.copier, invoke: d.invoke}}
+	d.messages, d.progress = d.messages[:0], progress[M]{}
 	d.spare.Put(d)
 }
 
@@ -226,7 +233,9 @@ func (d *delivery[M]) wait(ctx context.Context, waiting []*ledger.Entry) {
 		d.release(ctx, d.messages[d.next:], func(m *message) bool { return m.State == ledger.Acquired })
 		head.Alone, d.window = true, minWindow
 	}
-	d.timed(&d.waited, func() { d.outOfTime = !d.ledger.Wait(ctx, waiting, &d.patience) })
+	start := d.clock()
+	d.outOfTime = !d.ledger.Wait(ctx, waiting, &d.patience)
+	d.waited += d.clock() - start
 }
 
 // span returns the messages that may be claimed or called with first.
@@ -255,8 +264,9 @@ func (d *delivery[M]) claim(ctx context.Context, first *message) {
 	if d.entries = asked; len(asked) == 0 {
 		return
 	}
-	d.timed(d.storeTime(), func() { d.ledger.Acquire(ctx, asked, &d.patience) })
-	if first.Alone {
+	start := d.storeClock()
+	d.ledger.Acquire(ctx, asked, &d.patience)
+	if d.inStore += d.storeClock() - start; first.Alone {
 		return
 	} else if asked[len(asked)-1].State == ledger.Unknown {
 		d.window = minWindow

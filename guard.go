@@ -181,6 +181,9 @@ func (g Guard[M]) wrapper(method string, handler any) *wrapper[M] {
 
 // report tells Observe of a message. Without one, it logs what must not go unseen.
 func (d *delivery[M]) report(ctx context.Context, m *message) {
+	if d.Observe == nil && m.Err == nil {
+		return
+	}
 	e := Event{Key: m.ID, Outcome: m.outcome, Err: m.err, Waited: d.waited, InStore: max(d.inStore-d.inHandler, 0)}
 	if m.attempt > 0 {
 		e.Attempt, e.InHandler = int(m.attempt), d.inHandler
@@ -195,21 +198,20 @@ func (d *delivery[M]) report(ctx context.Context, m *message) {
 	}
 }
 
-// storeTime counts the handler too, as the ledger calls it.
-func (d *delivery[M]) storeTime() *time.Duration {
-	if d.memory != nil {
-		return nil
-	}
-	return &d.inStore
-}
-
 var epoch = time.Now()
 
-// timed adds the time that step takes to total, if anybody is observing.
-func (w *wrapper[M]) timed(total *time.Duration, step func()) {
-	if w.Observe != nil && total != nil {
-		start := time.Since(epoch)
-		defer func() { *total += time.Since(epoch) - start }()
+// clock stands still unless anybody is observing.
+func (w *wrapper[M]) clock() time.Duration {
+	if w.Observe == nil {
+		return 0
 	}
-	step()
+	return time.Since(epoch)
+}
+
+// storeClock also stands still in memory.
+func (w *wrapper[M]) storeClock() time.Duration {
+	if w.memory != nil {
+		return 0
+	}
+	return w.clock()
 }

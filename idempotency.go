@@ -23,6 +23,8 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"strings"
+	"time"
 
 	"github.com/idempotency/idempotency/internal/keys"
 	"github.com/idempotency/idempotency/internal/ledger"
@@ -95,37 +97,74 @@ func Wrap[M any, H ~func(context.Context, M) error](store Store, handler H) H {
 func (g Guard[M]) Wrap(handler func(context.Context, M) error) func(context.Context, M) error {
 	w := g.wrapper("Wrap", handler)
 	w.handle = func(ctx context.Context, d *delivery[M]) error { return handler(ctx, d.values[0]) }
-	if w.memory == nil || g.Fingerprint != nil || g.OnDuplicate != nil || g.MaxAttempts > 0 || g.DeadLetter != nil || g.Observe != nil {
-		return func(ctx context.Context, m M) error { return w.deliverOne(ctx, m, w.Key) }
+	if w.memory != nil {
+		return func(ctx context.Context, value M) error { return w.shortcut(ctx, value, handler) }
 	}
-	// In memory and with no hooks, the two usual cases take their steps directly.
-	return func(ctx context.Context, m M) error {
-		key := keys.IfSet(w.Key(m))
-		e := ledger.Entry{ID: key}
-		if key != "" && len(key) <= short.Verbatim && w.consumer.Alone() {
-			w.memory.claim(&e)
-		}
-		if e.State == ledger.Done {
-			return nil
-		} else if e.State != ledger.Acquired {
-			return w.deliverOne(ctx, m, func(M) string { return key })
-		}
-		var buf [short.Verbatim]byte
-		e.ID, e.End = keys.CopyTo(buf[:], key), ledger.Failed // if it panics
-		defer w.memory.release(&e)
-		err := handler(ctx, m)
-		e.End = endOf(ctx, err)
-		return err
+	return func(ctx context.Context, value M) error {
+		d := w.openOne(value)
+		defer d.close(ctx)
+		d.identify()
+		d.deliver(ctx)
+		return d.messages[0].result()
 	}
 }
 
-func (w *wrapper[M]) deliverOne(ctx context.Context, value M, key func(M) string) error {
-	d := w.open(nil)
+// shortcut takes the two usual ways through decide directly, in memory: it skips a
+// done id, and records a first run that succeeds. It hands anything else to resume.
+func (w *wrapper[M]) shortcut(ctx context.Context, value M, handler func(context.Context, M) error) (err error) {
+	var e ledger.Entry
+	var start time.Duration
+	failure := errPanicked
+	defer func() {
+		if failure != nil {
+			err = w.resume(ctx, value, &e, failure, start)
+		}
+	}()
+	if e.ID = keys.IfSet(w.Key(value)); e.ID != "" && w.Fingerprint != nil {
+		e.Fingerprint = short.Form(w.Fingerprint(value))
+	}
+	if e.ID != "" && len(e.ID) <= short.Verbatim && w.consumer.Alone() {
+		w.memory.claim(&e)
+	}
+	switch {
+	case e.State == ledger.Done && w.OnDuplicate == nil:
+		if failure = nil; w.Observe != nil {
+			w.Observe(ctx, Event{Key: strings.Clone(e.ID), Outcome: Skipped})
+		}
+	case e.State == ledger.Acquired && e.History == 0 && (w.MaxAttempts == 0 || w.MaxAttempts > 1 && ctx.Err() == nil):
+		var buf [short.Verbatim]byte
+		e.ID, e.Fingerprint, e.End, start = keys.CopyTo(buf[:], e.ID), "", ledger.Succeeded, w.clock()
+		if failure = handler(ctx, value); failure != nil {
+			break
+		} else if w.memory.release(&e); w.Observe != nil {
+			w.Observe(ctx, Event{Key: strings.Clone(e.ID), Outcome: Ran, Attempt: 1, InHandler: w.clock() - start})
+		}
+	default:
+		failure = nil
+		return w.resume(ctx, value, &e, nil, 0)
+	}
+	return nil
+}
+
+// resume makes a delivery of what shortcut has begun, and of its failure if there was one.
+func (w *wrapper[M]) resume(ctx context.Context, value M, e *ledger.Entry, failure error, start time.Duration) error {
+	d := w.openOne(value)
 	defer d.close(ctx)
-	d.one[0], d.values = value, d.one[:]
-	d.identify(key)
-	d.deliver(ctx)
-	return d.messages[0].result()
+	d.messages = append(d.messages, message{Entry: ledger.Entry{
+		ID: d.copier.Copy(e.ID), Fingerprint: d.copier.Copy(e.Fingerprint), Alone: true, State: e.State, History: e.History, Ticket: e.Ticket,
+	}})
+	m := &d.messages[0]
+	switch {
+	case failure == nil:
+		d.deliver(ctx)
+	case m.State == ledger.Acquired:
+		m.attempt, d.inHandler = 1, w.clock()-start
+		d.end(ctx, &m.Entry, failure)
+		d.parkIfHopeless(ctx, m)
+	default: // Key or Fingerprint panicked
+		m.settle(Failed, failure)
+	}
+	return m.result()
 }
 
 // endOf says whether a handler's result counts against the message.
@@ -133,7 +172,7 @@ func endOf(ctx context.Context, err error) ledger.End {
 	switch {
 	case err == nil:
 		return ledger.Succeeded
-	case errors.Is(err, ErrPoison):
+	case isAny(err, ErrPoison, errPanicked):
 	case errors.Is(ctx.Err(), context.Canceled), isAny(err, ErrTransient, ErrInFlight, ErrUnavailable, ErrLeaseLost, errShortBatch):
 		return ledger.Uncounted
 	}
@@ -245,16 +284,24 @@ func (d *delivery[M]) run(ctx context.Context, first *message) {
 	}
 	d.progressed = true
 	for _, e := range d.call {
-		if m := &d.messages[e.Position]; m.settled && m.End == ledger.Failed && (d.spent(m, 1) || errors.Is(m.err, ErrPoison)) {
-			d.deadLetter(ctx, m)
+		if e.End == ledger.Failed {
+			d.parkIfHopeless(ctx, &d.messages[e.Position])
 		}
 	}
 	d.release(ctx, span, (*message).over)
 }
 
+func (d *delivery[M]) parkIfHopeless(ctx context.Context, m *message) {
+	if m.settled && (d.spent(m, 1) || errors.Is(m.err, ErrPoison)) {
+		d.deadLetter(ctx, m)
+	}
+}
+
 // callHandler is called by the ledger, with the context that goes with the claims.
 func (d *delivery[M]) callHandler(ctx context.Context) (err error) {
-	d.timed(&d.inHandler, func() { err = d.handle(ctx, d) })
+	start := d.clock()
+	defer func() { d.inHandler += d.clock() - start }()
+	err = d.handle(ctx, d)
 	d.leaseLost = (err != nil || d.results != nil) && errors.Is(context.Cause(ctx), ErrLeaseLost)
 	return err
 }
@@ -288,7 +335,9 @@ func (d *delivery[M]) release(ctx context.Context, span []message, chosen func(*
 		}
 	}
 	if len(d.entries) > 0 {
-		d.timed(d.storeTime(), func() { d.ledger.Release(ctx, d.entries) })
+		start := d.storeClock()
+		d.ledger.Release(ctx, d.entries)
+		d.inStore += d.storeClock() - start
 	}
 }
 
@@ -306,8 +355,9 @@ func (d *delivery[M]) runOrPark(ctx context.Context, first *message) (err error)
 		}()
 	}
 	d.started, d.late, d.finished, d.results, d.leaseLost = true, ctx.Err() != nil, 0, nil, false
-	d.timed(d.storeTime(), func() { err = d.ledger.Run(ctx, d.call, d.invoke) })
-	return err
+	start := d.storeClock()
+	defer func() { d.inStore += d.storeClock() - start }() // with the handler's time, which report takes out
+	return d.ledger.Run(ctx, d.call, d.invoke)
 }
 
 // deadLetter offers m, which is settled with an error, to the hook.
