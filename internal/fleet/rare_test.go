@@ -70,8 +70,10 @@ func (untouched) Transact(ctx context.Context, _ remote.Transaction, handler fun
 
 func TestATransactionIsRenewedAfterAClaimThatTookLongerThanALease(t *testing.T) {
 	rare(t, func(t *testing.T, s *scripted, g idempotency.Guard[string]) {
+		var latency atomic.Int64
+		latency.Store(int64(rareLease / 3))
 		g.Store, s.before = untouched{s}, func(context.Context, method) error {
-			time.Sleep(rareLease / 3)
+			time.Sleep(time.Duration(latency.Load()))
 			return nil
 		}
 		h := g.Wrap(func(_ context.Context, id string) error {
@@ -81,10 +83,7 @@ func TestATransactionIsRenewedAfterAClaimThatTookLongerThanALease(t *testing.T) 
 			return nil
 		})
 		err := h(t.Context(), "from which it learns that the store is slow")
-		s.before = func(context.Context, method) error {
-			time.Sleep(rareLease + time.Millisecond)
-			return nil
-		}
+		latency.Store(int64(rareLease + time.Millisecond))
 		if err = errors.Join(err, h(t.Context(), "a")); err != nil {
 			t.Error(err)
 		}
@@ -170,8 +169,13 @@ func TestABatchOnADarkStoreReturnsSoonAfterItsDeadline(t *testing.T) {
 
 func TestALateClaimIsKeptWhileItsBatchRunsAnotherMessage(t *testing.T) {
 	rare(t, func(t *testing.T, s *scripted, g idempotency.Guard[string]) {
+		ready := time.Now().Add(2*rareLease + time.Millisecond)
 		s.before = func(context.Context, method) error {
-			time.Sleep(rareLease / 3)
+			if left := time.Until(ready); left > rareLease+time.Millisecond {
+				time.Sleep(rareLease / 3)
+			} else {
+				time.Sleep(max(left, time.Millisecond))
+			}
 			return nil
 		}
 		h := g.WrapEach(func(_ context.Context, ids []string) []error {
@@ -182,11 +186,7 @@ func TestALateClaimIsKeptWhileItsBatchRunsAnotherMessage(t *testing.T) {
 		})
 		err := errors.Join(h(t.Context(), []string{"from which it learns that the store is slow"})...)
 		s.Edit("b", func(r *model.Record) { r.Tally = int64(ledger.Suspicion) }) // so it is claimed again, in good time
-		ready := time.Now().Add(rareLease + time.Millisecond)
-		s.before = func(context.Context, method) error {
-			time.Sleep(max(time.Until(ready), time.Millisecond))
-			return nil
-		}
+		time.Sleep(time.Until(ready) - rareLease - time.Millisecond)
 		if err = errors.Join(append(h(t.Context(), []string{"a", "b"}), err)...); err != nil {
 			t.Error(err)
 		}
