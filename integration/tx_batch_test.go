@@ -79,9 +79,6 @@ func (r *txRig) halving(t *testing.T) {
 
 // Its ids and fingerprints are more than the 65,535 parameters that a statement may have.
 func TestTransactionOfAHugeBatch(t *testing.T) {
-	if txRaced() {
-		t.Skip("it runs without the race detector")
-	}
 	const size = 33_000
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		wrapper := txWrapper{batch: true, in: b.driver == "pgx"}

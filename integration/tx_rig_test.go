@@ -6,7 +6,6 @@ import (
 	"database/sql"
 	"fmt"
 	"maps"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -285,13 +284,6 @@ func (r *txRig) adapts() bool     { return r.in }
 func (r *txRig) hasServer() bool  { return r.server != nil }
 func (r *txRig) onMySQL() bool    { return r.dialect == sqlstore.MySQL }
 func (r *txRig) onPostgres() bool { return r.dialect == sqlstore.Postgres }
-
-// txRaced reports whether the race detector is on. CI runs the tests without it too, so
-// with it they leave out what is slow and adds no interleaving of goroutines.
-func txRaced() bool {
-	info, ok := debug.ReadBuildInfo()
-	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
-}
 
 // runTogether runs some subtests at a time. They mostly sleep, and t.Parallel would
 // allow only one for each core.

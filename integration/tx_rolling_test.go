@@ -38,9 +38,6 @@ func buildReleasedWorker(t *testing.T) (program string) {
 // A released worker holds its row by a lock and knows no heartbeat, so it takes over
 // from a new one that is still running.
 func TestRollingDeployWritesEachRowOnce(t *testing.T) {
-	if txRaced() {
-		t.Skip("it runs without the race detector")
-	}
 	program := buildReleasedWorker(t)
 	eachAtOnce(t, func(t *testing.T, b backend) {
 		database, tests := startTxDatabase(t, b), map[string]func(*testing.T){}

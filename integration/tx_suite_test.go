@@ -48,7 +48,7 @@ func TestTransactions(t *testing.T) {
 			for _, level := range txLevels[b.dialect] {
 				for _, size := range []int{1, 16} {
 					// A plainTransactor differs from WrapTx in how it gets its connection, not in its SQL.
-					if (wrapper.in && b.driver != "pgx" || txRaced()) && level != sql.LevelSerializable {
+					if wrapper.in && b.driver != "pgx" && level != sql.LevelSerializable {
 						continue
 					}
 					tests[fmt.Sprintf("%s,%s,pool=%d", wrapper.name, level, size)] = func(t *testing.T) {
@@ -62,10 +62,8 @@ func TestTransactions(t *testing.T) {
 				}
 			}
 		}
-		if !txRaced() {
-			tests["A handler drains past the default lease"] = func(t *testing.T) { // which sorts first, as it takes longest
-				txRig{txDatabase: database, txWrapper: txWrapper{in: b.driver == "pgx"}, poolSize: 16}.open(t).drains(t, 0, 17*time.Second)
-			}
+		tests["A handler drains past the default lease"] = func(t *testing.T) { // which sorts first, as it takes longest
+			txRig{txDatabase: database, txWrapper: txWrapper{in: b.driver == "pgx"}, poolSize: 16}.open(t).drains(t, 0, 17*time.Second)
 		}
 		runTogether(t, 9, tests)
 	}, sqlBackends...)
