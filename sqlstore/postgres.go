@@ -39,16 +39,13 @@ var postgres = dialect{
 	record: postgresRecord,
 	commit: postgresCommit,
 
-	standing:     []string{postgresStanding},
+	standing:     []string{"SAVEPOINT idempotency"},
 	commitChecks: true,
 
 	hangUp: "ROLLBACK; SELECT pg_terminate_backend(pg_backend_pid())",
 }
 
-const (
-	postgresNow      = "(date_part('epoch', statement_timestamp()) * 1000)::bigint"
-	postgresStanding = "SAVEPOINT idempotency; RELEASE idempotency"
-)
+const postgresNow = "(date_part('epoch', statement_timestamp()) * 1000)::bigint"
 
 // The text of these statements does not depend on the number of ids. Each array sits
 // in a subquery that hides its length, or the server would plan every call afresh.
@@ -90,11 +87,15 @@ FROM unnest((SELECT ?::text::text[]), (SELECT ?::text::text[])) AS asked(id, fin
 // An UPDATE would cause false failures under SERIALIZABLE. A row that has to be inserted
 // keeps the token 1, so it is not counted, and the transaction rolls back. The server
 // plans this statement every time, which costs less without arrays and subqueries.
+//
+// If the handler has ended its transaction, this one begins with the statement, and writes
+// nothing. That holds only for text that is sent unprepared, which the first SELECT forces.
 func postgresCommit(s *Store, rs []*request) statement {
-	return stmt(postgresStanding+"; WITH recorded AS (INSERT INTO {table} AS r "+allColumns+
+	return stmt("SELECT; WITH recorded AS (INSERT INTO {table} AS r "+allColumns+
 		" SELECT id, 1, 0, fingerprint, ?, 1, 'done', "+postgresNow+" + ?, 0 FROM (VALUES", s.namespace, s.retention).
 		then(list(rs, "(?, ?)", ", ", func(r *request) []any { return []any{r.id, []byte(r.Fingerprint)} })).
-		then(stmt(") AS asked(id, fingerprint) " + postgresToDone + " WHERE r.format = 1 AND r.state = 'open' RETURNING token) SELECT FROM recorded WHERE token = 0"))
+		then(stmt(") AS asked(id, fingerprint) WHERE transaction_timestamp() <> statement_timestamp() " + postgresToDone +
+			" WHERE r.format = 1 AND r.state = 'open' RETURNING token) SELECT FROM recorded WHERE token = 0"))
 }
 
 func array(rs []*request, element func([]byte, *request) []byte) string {
