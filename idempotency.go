@@ -301,6 +301,7 @@ func (d *delivery[M]) parkIfHopeless(ctx context.Context, m *message) {
 func (d *delivery[M]) callHandler(ctx context.Context) (err error) {
 	start := d.clock()
 	defer func() { d.inHandler += d.clock() - start }()
+	d.late = ctx.Err() != nil
 	err = d.handle(ctx, d)
 	d.leaseLost = (err != nil || d.results != nil) && errors.Is(context.Cause(ctx), ErrLeaseLost)
 	return err
@@ -354,7 +355,7 @@ func (d *delivery[M]) runOrPark(ctx context.Context, first *message) (err error)
 			}
 		}()
 	}
-	d.started, d.late, d.finished, d.results, d.leaseLost = true, ctx.Err() != nil, 0, nil, false
+	d.started, d.finished, d.results, d.leaseLost = true, 0, nil, false
 	start := d.storeClock()
 	defer func() { d.inStore += d.storeClock() - start }() // with the handler's time, which report takes out
 	return d.ledger.Run(ctx, d.call, d.invoke)

@@ -50,7 +50,7 @@ func (f *fleet) checkRelease(a *account, tally ledger.History) {
 	f.require(!g.succeeded, "%s was released after its handler succeeded", a.id)
 	// A claim that arrives again after its end is a new one to the store, and a
 	// repeat of the first release may be what ends it.
-	again := slices.ContainsFunc(a.granted(g.token), func(first *grant) bool { return first != g && (first.failed || first.parked) })
+	again := slices.ContainsFunc(a.granted(g.token), func(first *grant) bool { return first != g && (first.failed || first.suspected || first.parked) })
 	if a.untold = a.untold || again && tally != g.before; a.untold || a.wiped {
 		return
 	}

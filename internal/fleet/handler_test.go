@@ -41,13 +41,14 @@ type call struct {
 	err      error   // of the next item, or of the whole call
 	results  []error // of a WrapEach handler
 	panicked bool
+	late     bool // its context had ended before it began
 }
 
 // run is the handler of every wrapper.
 func (p *process) run(ctx context.Context, items []*item) *call {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	c := &call{items: items, panicked: true}
+	c := &call{items: items, panicked: true, late: ctx.Err() != nil}
 	if p.store == transactional {
 		transactionOf(ctx).call = c
 	}

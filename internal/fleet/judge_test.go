@@ -23,8 +23,8 @@ func (p *process) judge(ctx context.Context, c *call) {
 			}
 		case i < c.finished, c.err == nil && c.results[i] == nil:
 			p.succeed(it)
-		case !alone && errors.Is(it.ctx.Err(), context.DeadlineExceeded) && !errors.Is(c.errorOf(i), idempotency.ErrPoison):
-			it.failed = true // another may have used up the time
+		case (!alone || c.late) && errors.Is(it.ctx.Err(), context.DeadlineExceeded) && !errors.Is(c.errorOf(i), idempotency.ErrPoison):
+			it.failed = true // something else may have used up the time
 		case c.err == nil:
 			p.fail(ctx, it, c.results[i])
 		case p.wrapper == each && alone, errors.Is(c.err, ledger.ErrTxEnded):
