@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/sqlstore"
 )
 
 // lockRow holds the lock on an id's row from another session, as the transaction of an
@@ -95,4 +96,21 @@ func TestReleasesThatCannotGetTheirRowsStallNoOther(t *testing.T) {
 		}
 		s.wantOnce(t, address, append(others, stuck...)...)
 	}, sqlServers...)
+}
+
+// InnoDB locks the gaps between rows too, where New's test records have to go.
+func TestNewOutlastsAPassingLock(t *testing.T) {
+	each(t, func(t *testing.T, b backend) {
+		_, address := b.borrow(t)
+		db, opts := b.openDB(t, address), &sqlstore.Options{Table: "passing_lock"}
+		_, err := sqlstore.New(t.Context(), db, b.dialect, "billing", opts)
+		noFault(t, err)
+		tx, err := db.Begin()
+		noFault(t, err)
+		_, err = tx.Exec("DELETE FROM passing_lock")
+		noFault(t, err)
+		time.AfterFunc(200*time.Millisecond, func() { _ = tx.Rollback() })
+		_, err = sqlstore.New(t.Context(), db, b.dialect, "billing", opts)
+		noFault(t, err)
+	}, "mariadb")
 }

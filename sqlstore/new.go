@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/backoff"
 	"github.com/idempotency/idempotency/internal/setup"
 )
 
@@ -44,8 +45,14 @@ func New(ctx context.Context, db *sql.DB, dialect Dialect, namespace string, opt
 	if err := t.checkSession(ctx); err != nil {
 		return nil, wrap(err)
 	}
-	if err = setup.Probe(ctx, "sqlstore", test); err == nil {
-		err = test.probe(ctx)
+	// No write waits for a lock, so a passing one of another worker's can fail a test.
+	for patience := (backoff.Timer{Limit: time.Second}); ; {
+		if err = setup.Probe(ctx, "sqlstore", test); err == nil {
+			err = test.probe(ctx)
+		}
+		if err == nil || !patience.Sleep(ctx) {
+			break
+		}
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w (while testing the table %s)", err, name)
